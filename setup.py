@@ -1,0 +1,110 @@
+"""Builds the torch-free core, and ships the sources from which the torch layer is built later."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+
+CSRC = Path("csrc")
+HEADERS = sorted(CSRC.glob("*/*.h"))
+TORCH_SOURCES = sorted(CSRC.glob("torch/*.cpp"))
+CORE_SOURCES = sorted(set(CSRC.glob("*/*.cpp")) - set(TORCH_SOURCES))
+# Contraction would make results depend on the CPU.
+FLAGS = ["-std=c++20", "-fPIC", "-pthread", "-ffp-contract=off", "-DNDEBUG"]
+HEADER_PACKAGES = {"boost_headers": "boost-headers>=1.85,<2", "pybind11": "pybind11>=2.12"}
+PREREQUISITES = [
+    (
+        "#include <ranges>\n#include <bit>\nint one = std::bit_cast<int>(1U);",
+        "a C++20 compiler (GCC 11 or newer): `apt install g++` or `dnf install gcc-c++`",
+    ),
+    (
+        "#include <Python.h>",
+        "Python's headers: `apt install python3-dev` or `dnf install python3-devel`",
+    ),
+    (
+        "#include <openssl/ssl.h>\nstatic_assert(OPENSSL_VERSION_MAJOR >= 3);",
+        "OpenSSL 3 and its headers: `apt install libssl-dev` or `dnf install openssl-devel`",
+    ),
+]
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "c++"))
+
+
+def check_prerequisites(flags: list[str]) -> None:
+    for source, needed in PREREQUISITES:
+        command = [*compiler(), *flags, "-fsyntax-only", "-x", "c++", "-"]
+        if (
+            shutil.which(command[0]) is None
+            or subprocess.run(command, input=source, text=True).returncode != 0
+        ):
+            raise SystemExit(f"zeroband-ext needs {needed}")
+
+
+def headers_of(module: str, scratch: Path) -> Path:
+    """Finds a header-only build requirement. Without build isolation, pip has not fetched it."""
+    spec = importlib.util.find_spec(module)
+    if spec is not None and spec.origin is not None:
+        return Path(spec.origin).parent / "include"
+    requirement = HEADER_PACKAGES[module]
+    if not (scratch / module).exists():
+        print(f"fetching {requirement} for this build only")
+        fetch = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", str(scratch)]
+        if subprocess.run([*fetch, requirement]).returncode != 0:
+            raise SystemExit(f"zeroband-ext needs headers to build: `pip install '{requirement}'`")
+    return scratch / module / "include"
+
+
+class BuildCore(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        scratch = Path(self.build_temp)
+        scratch.mkdir(parents=True, exist_ok=True)
+        flags = [*FLAGS, f"-I{CSRC}", "-isystem", sysconfig.get_paths()["include"]]
+        flags += shlex.split(os.environ.get("CXXFLAGS", ""))
+        check_prerequisites(flags)
+        for module in HEADER_PACKAGES:
+            flags += ["-isystem", str(headers_of(module, scratch / "headers"))]
+
+        def compile_one(source: Path) -> str:
+            target = scratch / f"{source.parent.name}-{source.stem}.o"
+            tuning = {
+                "kernels": ["-O3"],
+                "python": ["-O1", "-fvisibility-inlines-hidden", "-Wno-attributes"],
+            }.get(source.parent.name, ["-O1" if source.stem == "wire" else "-O2"])
+            command = [*compiler(), *tuning, *flags, "-c", str(source), "-o", str(target)]
+            subprocess.run(command, check=True)
+            return str(target)
+
+        jobs = int(os.environ.get("MAX_JOBS", min(len(os.sched_getaffinity(0)), 8)))
+        with ThreadPoolExecutor(jobs) as pool:
+            objects = list(pool.map(compile_one, CORE_SOURCES))
+        output = Path(self.get_ext_fullpath(ext.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        libraries = [*shlex.split(os.environ.get("LDFLAGS", "")), "-lssl", "-lcrypto"]
+        link = [*compiler(), "-shared", "-pthread", *objects, *libraries, "-o", str(output)]
+        subprocess.run(link, check=True)
+
+
+class BuildPython(build_py):
+    def run(self) -> None:
+        super().run()
+        for source in [*HEADERS, *TORCH_SOURCES]:
+            target = Path(self.build_lib, "zeroband_ext", source)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+
+
+setup(
+    ext_modules=[Extension("zeroband_ext._core", [str(path) for path in CORE_SOURCES])],
+    cmdclass={"build_ext": BuildCore, "build_py": BuildPython},
+)
