@@ -31,7 +31,9 @@ LinkKey Exchange::holder_in(size_t chunk, size_t party) const {
   return {terms_.parties[party].island, summand_.holder(chunk, terms_.parties[party])};
 }
 
-LinkKey Exchange::sibling(uint32_t rank) const { return {terms_.parties[terms_.self].island, rank}; }
+LinkKey Exchange::sibling(uint32_t rank) const {
+  return {terms_.parties[terms_.self].island, rank};
+}
 
 const Tag& Exchange::tag_for(const LinkKey& link) const {
   return link.island == terms_.parties[terms_.self].island ? terms_.within : terms_.across;

@@ -55,8 +55,8 @@ struct Tag {
 };
 
 struct Terms {
-  Tag across;  // On frames between islands.
-  Tag within;  // On frames between this island's ranks.
+  Tag across;                  // On frames between islands.
+  Tag within;                  // On frames between this island's ranks.
   std::vector<Party> parties;  // In the order of summing.
   std::vector<double> shares;
   size_t self = 0;
@@ -91,7 +91,8 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
 
   [[nodiscard]] bool uses(const LinkKey& link) const { return used_.contains(link); }
   [[nodiscard]] double fraction() const {
-    return 1 - (static_cast<double>(missing_) / std::max(1.0, static_cast<double>(progress_.size())));
+    return 1 -
+           (static_cast<double>(missing_) / std::max(1.0, static_cast<double>(progress_.size())));
   }
   [[nodiscard]] const Results& results() const { return results_; }
 

@@ -25,7 +25,8 @@ ZEROBAND_INLINE Wide add(Wide a, Wide b) {
 }
 
 template <class T, class Wide>
-ZEROBAND_INLINE void fold(ReduceOp op, const T* __restrict in, Wide* __restrict held, size_t count) {
+ZEROBAND_INLINE void fold(ReduceOp op, const T* __restrict in, Wide* __restrict held,
+                          size_t count) {
   if (op == ReduceOp::sum) {
     for (size_t i = 0; i < count; ++i) held[i] = add(held[i], static_cast<Wide>(in[i]));
     return;

@@ -96,6 +96,7 @@ void Coordinator::seat(ConnectionId connection, Hello hello) {
   if (hello.offer) {
     seat->model = identify(hello.offer->model);
     seat->layout = identify(hello.offer->model, hello.offer->layout);
+    seat->place.traits = hello.offer->traits;
     seat->offer = std::move(hello.offer);
     seat->offered_at = ++serial_;
   }
@@ -105,7 +106,8 @@ void Coordinator::seat(ConnectionId connection, Hello hello) {
   seat->peers = std::move(hello.peers);
   seat->heard = seat->operation_since = now_;
   if (hello.last_outcome) remember(*hello.last_outcome);
-  std::erase_if(awaited_, [&](const auto& entry) { return entry.second.peer.name == seat->name(); });
+  std::erase_if(awaited_,
+                [&](const auto& entry) { return entry.second.peer.name == seat->name(); });
   std::erase(departed_, seat->profile.id);
   // A new coordinator gathers the group of the first running island that reaches it.
   if (!group_.started && seat->report.active) {

@@ -54,8 +54,8 @@ struct Group {
   std::vector<std::string> reasons;  // For the decisions since the last view.
 
   [[nodiscard]] bool holds(const Seat& seat) const {
-    return state.id == 0 || (seat.model == state.model && (seat.report.state.id == state.id ||
-                                                           seat.report.fetched == state.id));
+    return state.id == 0 || (seat.model == state.model &&
+                             (seat.report.state.id == state.id || seat.report.fetched == state.id));
   }
   [[nodiscard]] uint32_t min_islands() const;
 

@@ -70,10 +70,9 @@ void Leader::submit(Time now) {
   Operation merged = operations.front();
   for (size_t rank = 1; rank < operations.size(); ++rank) {
     if (describe(operations[rank]) != describe(merged)) {
-      directives_.emplace_back(
-          Finish{{.error = "the ranks of this island disagree: rank 0 is at " + describe(merged) +
-                           ", but rank " + std::to_string(rank) + " at " +
-                           describe(operations[rank])}});
+      directives_.emplace_back(Finish{
+          {.error = "the ranks of this island disagree: rank 0 is at " + describe(merged) +
+                    ", but rank " + std::to_string(rank) + " at " + describe(operations[rank])}});
       return;
     }
     if (merged.kind == OpKind::call) merged.weight += operations[rank].weight;

@@ -19,13 +19,16 @@ void Member::claim_index(int32_t index) {
 void Member::offer(Offer offer, Lineage state) {
   state.model = identify(offer.model);
   if (state.history == 0) state.first = profile_.name;
-  layout_ = identify(offer.model, offer.layout);
-  offer_ = std::move(offer);
-  report_.state = std::move(state);
-  needs_hello_ = true;
+  next_offer_.emplace(std::move(offer), std::move(state));
 }
 
 void Member::submit(Operation operation) {
+  if (auto next = std::exchange(next_offer_, std::nullopt)) {
+    layout_ = identify(next->first.model, next->first.layout);
+    offer_ = std::move(next->first);
+    report_.state = std::move(next->second);
+    needs_hello_ = true;
+  }
   report_.wants_in = true;
   report_.operation = std::move(operation);
   advance();

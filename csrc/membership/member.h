@@ -66,6 +66,7 @@ class Member {
   // From the island's ranks.
   void want_in() { report_.wants_in = true; }
   void claim_index(int32_t index);
+  // Takes effect with the join that follows, so that the coordinator sees both at once.
   void offer(Offer offer, Lineage state);
   void submit(Operation operation);
   void on_done(const Vote& vote);
@@ -104,6 +105,7 @@ class Member {
   Profile profile_;
   Report report_;
   std::optional<Offer> offer_;
+  std::optional<std::pair<Offer, Lineage>> next_offer_;
   Id layout_ = 0;
   std::optional<View> view_;
   std::optional<Outcome> last_outcome_;

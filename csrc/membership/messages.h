@@ -55,16 +55,17 @@ struct Profile {
 struct Offer {
   Model model;
   Layout layout;
+  std::string traits;  // Shown to every island, unread.
 };
 
 enum class OpKind : uint8_t { join, round, call };
 
 struct Operation {
   OpKind kind = OpKind::join;
-  std::string signature;     // Calls pair only with calls of the same signature.
-  uint64_t weight = 0;       // In the mean: steps behind a round, or ranks behind a call.
-  uint64_t steps = 0;        // Steps that no earlier round has counted as work.
-  std::vector<double> note;  // Passed on to every island, unread.
+  std::string signature;  // Calls pair only with calls of the same signature.
+  uint64_t weight = 0;    // In the mean: steps behind a round, or ranks behind a call.
+  uint64_t steps = 0;     // Steps that no earlier round has counted as work.
+  std::string note;       // Passed on to every island, unread.
   bool operator==(const Operation&) const = default;
 };
 
@@ -117,7 +118,7 @@ struct Contributor {
   uint64_t weight = 0;
   double scale = 1;  // 0 if left out as non-finite; between 0 and 1 if clipped.
   double norm = 0;
-  std::vector<double> note;
+  std::string note;
 };
 
 struct Outcome {
@@ -161,6 +162,7 @@ struct Place {
   Id layout = 0;
   double share = 0;
   double scale = 1;
+  std::string traits;
   std::string blocked;  // Why it cannot go on, if only a change elsewhere can help.
   bool operator==(const Place&) const = default;
 };

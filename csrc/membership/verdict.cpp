@@ -43,7 +43,7 @@ std::vector<Seat*> digest_minority(const std::vector<Seat*>& voters) {
                         return counts[seat->report.vote->digest];
                       })->report.vote->digest;
   std::vector<Seat*> minority = voters;
-  std::erase_if(minority, [&](const Seat* seat) { 
+  std::erase_if(minority, [&](const Seat* seat) {
     return seat->report.vote->digest == majority || seat->report.vote->digest == 0;
   });
   return minority;
@@ -84,11 +84,10 @@ Outcome conclude(const std::vector<Seat*>& voters, const Lineage& before, Id bal
   uint64_t most_steps = 0;
   for (const Seat* seat : voters) {
     const Operation& operation = *seat->report.operation;
-    outcome.contributors.push_back({seat->profile.id, seat->name(),
-                                    static_cast<uint32_t>(seat->profile.addresses.size()),
-                                    weight_of(*seat), seat->place.scale,
-                                    seat->report.vote ? seat->report.vote->norm : 0,
-                                    operation.note});
+    outcome.contributors.push_back(
+        {seat->profile.id, seat->name(), static_cast<uint32_t>(seat->profile.addresses.size()),
+         weight_of(*seat), seat->place.scale, seat->report.vote ? seat->report.vote->norm : 0,
+         operation.note});
     if (weight_of(*seat) > 0 && operation.steps > 0) {
       outcome.state.work += operation.steps;
       most_steps = std::max(most_steps, operation.steps);

@@ -67,8 +67,8 @@ Socket Socket::connecting(const SocketAddress& address, int& error) {
   Socket socket = registered([&] {
     return ::socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   });
-  if (socket && (connect(socket.descriptor_, address.raw(), address.length) == 0 ||
-                 errno == EINPROGRESS)) {
+  if (socket &&
+      (connect(socket.descriptor_, address.raw(), address.length) == 0 || errno == EINPROGRESS)) {
     return socket;
   }
   error = errno;

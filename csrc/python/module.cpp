@@ -40,12 +40,14 @@ void bind_kernels(py::module_& module) {
   module.def("encoded_bytes", encoded_bytes);
   module.def(
       "encode_pseudo_gradient",
-      [](Codec codec, uintptr_t anchor, uintptr_t weights, DType dtype, size_t count, uintptr_t out) {
+      [](Codec codec, uintptr_t anchor, uintptr_t weights, DType dtype, size_t count,
+         uintptr_t out) {
         std::vector<float> piece(kChunkValues);
         for (size_t first = 0; first < count; first += kChunkValues) {
           const auto values = std::span(piece).first(std::min(kChunkValues, count - first));
           pseudo_gradient(at<float>(anchor) + first,
-                          at<std::byte>(weights) + (first * element_bytes(dtype)), dtype, 1, values);
+                          at<std::byte>(weights) + (first * element_bytes(dtype)), dtype, 1,
+                          values);
           encode(codec, values, at<std::byte>(out) + encoded_bytes(codec, first));
         }
       },
@@ -90,9 +92,11 @@ void bind_state(py::module_& module) {
       .value("done", Ticket::Status::done);
   py::class_<Ticket, std::shared_ptr<Ticket>>(module, "Ticket")
       .def(
-          "wait", [](Ticket& ticket, double seconds) { return ticket.wait_for(from_seconds(seconds)); },
+          "wait",
+          [](Ticket& ticket, double seconds) { return ticket.wait_for(from_seconds(seconds)); },
           Unlocked())
       .def("outcome", [](Ticket& ticket) { return to_json(ticket.result().outcome); })
+      .def("places", [](Ticket& ticket) { return to_json(ticket.result().places); })
       .def("adopted", [](Ticket& ticket) { return ticket.result().adopted; })
       .def("snapshot", [](Ticket& ticket) { return ticket.result().snapshot; });
 }
@@ -111,7 +115,7 @@ void bind_island(py::module_& module) {
              island.attach(std::move(state), from_json<Lineage>(lineage));
            })
       .def("begin",
-           [](Island& island, bool join, uint64_t weight, uint64_t steps, std::vector<double> note,
+           [](Island& island, bool join, uint64_t weight, uint64_t steps, std::string note,
               const Arrays& weights, Id digest) {
              return island.begin(
                  {join ? OpKind::join : OpKind::round, "", weight, steps, std::move(note)},
@@ -125,7 +129,8 @@ void bind_island(py::module_& module) {
            })
       .def("provide_snapshot",
            [](Island& island, std::shared_ptr<Ticket> ticket, const py::bytes& snapshot) {
-             island.provide_snapshot(std::move(ticket), Buffer::copy_of(std::string_view(snapshot)));
+             island.provide_snapshot(std::move(ticket),
+                                     Buffer::copy_of(std::string_view(snapshot)));
            })
       .def("set_figures",
            [](Island& island, uint64_t steps, double waiting, double running, double round) {
@@ -144,14 +149,14 @@ void bind_island(py::module_& module) {
           Unlocked())
       // The torch layer has its own pybind11, so it gets the island through a capsule.
       .def("capsule", [](const std::shared_ptr<Island>& island) {
-        return py::capsule(new std::shared_ptr<Island>(island), [](void* held) {
-          delete static_cast<std::shared_ptr<Island>*>(held);
-        });
+        return py::capsule(new std::shared_ptr<Island>(island),
+                           [](void* held) { delete static_cast<std::shared_ptr<Island>*>(held); });
       });
   py::class_<StandaloneCoordinator>(module, "Coordinator")
       .def(py::init([](const std::string& run, const std::string& address, Id id, double timeout,
                        const Access& access) {
-        return std::make_unique<StandaloneCoordinator>(run, address, id, from_seconds(timeout), access);
+        return std::make_unique<StandaloneCoordinator>(run, address, id, from_seconds(timeout),
+                                                       access);
       }));
   module.def(
       "inquire",

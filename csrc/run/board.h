@@ -52,7 +52,8 @@ class Board {
   bool wait_for_view(bool started, Time timeout) const {
     std::unique_lock lock(mutex_);
     return changed_.wait_for(lock, timeout, [&] {
-      return !bulletin_.failure.empty() || (bulletin_.view && (!started || bulletin_.view->started));
+      return !bulletin_.failure.empty() ||
+             (bulletin_.view && (!started || bulletin_.view->started));
     });
   }
 

@@ -46,15 +46,15 @@ class Hub final : public Channel {
       return;
     }
     Spoke& spoke = spokes_[rank];
-    spoke.mailbox.emplace(
-        loop_, std::move(opened.stream),
-        Mailbox::Handlers{
-            [this, rank](std::string_view text) { hear(rank, from_json<RankMessage>(text)); },
-            [this, rank](Setback, const std::string&) {
-              spokes_[rank].mailbox.reset();
-              leader_.on_exit(clock_now(), rank);
-              switchboard_.flush();
-            }});
+    spoke.mailbox.emplace(loop_, std::move(opened.stream),
+                          Mailbox::Handlers{[this, rank](std::string_view text) {
+                                              hear(rank, from_json<RankMessage>(text));
+                                            },
+                                            [this, rank](Setback, const std::string&) {
+                                              spokes_[rank].mailbox.reset();
+                                              leader_.on_exit(clock_now(), rank);
+                                              switchboard_.flush();
+                                            }});
     for (const std::string& text : spoke.backlog.value()) spoke.mailbox->send(text);
     spoke.backlog.reset();
   }

@@ -25,9 +25,9 @@ Frame Transfers::reply_to(const LinkKey& from, FrameHeader request) {
 // For a replica in this island, from what this rank has fetched so far.
 std::optional<Frame> Transfers::from_download(const Chunk& chunk, Id have) {
   if (!download_ || !holding().rules.outer_step) return std::nullopt;
-  const Id stored = download_->complete()              ? fetch_.target
+  const Id stored = download_->complete()               ? fetch_.target
                     : &download_->tiling() == &*tiling_ ? download_->stored_at(chunk)
-                                                       : 0;
+                                                        : 0;
   if (stored == 0 || stored == have) return std::nullopt;
   shadow_->set_id(stored);
   return from_state(*shadow_, chunk);
@@ -65,7 +65,8 @@ std::optional<Frame> Transfers::from_snapshot(const Chunk& chunk) {
   const size_t parts = tiling_->chunks().size();
   const size_t begin = snapshot_->size() * index / parts;
   const size_t end = snapshot_->size() * (index + 1) / parts;
-  return Frame{{.type = FrameType::state, .key = lineage_.id}, snapshot_->slice(begin, end - begin)};
+  return Frame{{.type = FrameType::state, .key = lineage_.id},
+               snapshot_->slice(begin, end - begin)};
 }
 
 }  // namespace zeroband

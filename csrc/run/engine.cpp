@@ -113,8 +113,8 @@ void Engine::replan() {
   const Place* own = view_.find(position_.island);
   if (!tiling_ && holding != nullptr && own != nullptr && layouts_.contains(holding->layout_id)) {
     for (const auto& [id, layout] : layouts_) validate(holding->offer.model, layout);
-    tiling_ =
-        std::make_shared<Tiling>(holding->offer.model, layouts_, holding->layout_id, position_.rank);
+    tiling_ = std::make_shared<Tiling>(holding->offer.model, layouts_, holding->layout_id,
+                                       position_.rank);
   }
   links_.want(links_needed(view_, position_, makes_calls_, holding, tiling_.get()));
   transfers_.on_view(view_, tiling_);
@@ -181,6 +181,7 @@ void Engine::finish(const Outcome& outcome) {
   jobs_.pop_front();
   Result result = std::exchange(result_, {});
   result.outcome = outcome;
+  if (job.operation.kind == OpKind::join) result.places = view_.places;
   const bool committed = outcome.error.empty() && outcome.ballot != 0;
   if (committed && outcome.ballot != ballot_) throw std::logic_error("a commit of another ballot");
   const bool weighty = std::ranges::any_of(outcome.contributors, &Contributor::weight);
@@ -268,7 +269,8 @@ void Engine::tick() {
   speedometer_.sample(now, exchange_ ? links_.take_bytes_delivered() : 0);
   const auto [unreachable, settled] = links_.health();
   LinkHealth health{{unreachable.begin(), unreachable.end()}, settled, accepts_};
-  if (health == health_ && now - pulsed_ < std::min(heartbeat_timeout_ / kBeatsPerTimeout, Time(500))) {
+  if (health == health_ &&
+      now - pulsed_ < std::min(heartbeat_timeout_ / kBeatsPerTimeout, Time(500))) {
     return;
   }
   health_ = std::move(health);

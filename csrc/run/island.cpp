@@ -92,7 +92,9 @@ struct Island::Loops {
 };
 
 Island::Island(const IslandConfig& config, const Access& access)
-    : config_(config), process_(getpid()), loops_(std::make_unique<Loops>(config, access, board_)) {}
+    : config_(config),
+      process_(getpid()),
+      loops_(std::make_unique<Loops>(config, access, board_)) {}
 
 Island::~Island() {
   close();
@@ -147,7 +149,8 @@ void Island::attach(std::shared_ptr<OuterState> state, Lineage lineage) {
 std::shared_ptr<Ticket> Island::submit(Job job) {
   const auto ticket = job.ticket = std::make_shared<Ticket>();
   const bool open = with_loops([&](Loops& loops) {
-    loops.on_engine([job = std::move(job)](Engine& engine) mutable { engine.submit(std::move(job)); });
+    loops.on_engine(
+        [job = std::move(job)](Engine& engine) mutable { engine.submit(std::move(job)); });
   });
   if (!open) ticket->complete({.outcome = {.error = kClosed}});
   return ticket;
@@ -159,7 +162,8 @@ std::shared_ptr<Ticket> Island::call(Call call) {
 }
 
 std::shared_ptr<Ticket> Island::begin(Operation operation, ShardArrays weights, Id digest) {
-  return submit({.operation = std::move(operation), .weights = std::move(weights), .digest = digest});
+  return submit(
+      {.operation = std::move(operation), .weights = std::move(weights), .digest = digest});
 }
 
 void Island::provide_snapshot(std::shared_ptr<Ticket> ticket, Buffer snapshot) {
@@ -171,7 +175,8 @@ void Island::provide_snapshot(std::shared_ptr<Ticket> ticket, Buffer snapshot) {
 }
 
 void Island::set_figures(Figures figures) {
-  with_loops([&](Loops& loops) { loops.on_engine([figures](Engine& e) { e.set_figures(figures); }); });
+  with_loops(
+      [&](Loops& loops) { loops.on_engine([figures](Engine& e) { e.set_figures(figures); }); });
 }
 
 struct StandaloneCoordinator::Parts {

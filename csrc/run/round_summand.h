@@ -27,7 +27,9 @@ class RoundSummand final : public Summand {
   // Of the chunks that this rank has contributed.
   [[nodiscard]] Id digest() const { return digest_; }
   [[nodiscard]] double squares() const { return squares_; }
-  [[nodiscard]] Update update(Results results) const { return {tiling_, chunks_, std::move(results)}; }
+  [[nodiscard]] Update update(Results results) const {
+    return {tiling_, chunks_, std::move(results)};
+  }
 
  private:
   void take_in(const Stretch& stretch, std::span<float> piece);

@@ -36,8 +36,9 @@ std::set<uint32_t> replica_partners(const Holding& holding) {
 
 }  // namespace
 
-std::map<LinkKey, std::string> links_needed(const View& view, const Position& self, bool makes_calls,
-                                            const Holding* holding, const Tiling* tiling) {
+std::map<LinkKey, std::string> links_needed(const View& view, const Position& self,
+                                            bool makes_calls, const Holding* holding,
+                                            const Tiling* tiling) {
   std::map<LinkKey, std::string> links;
   const auto add = [&](Id island, const std::vector<std::string>& addresses,
                        const std::set<uint32_t>& ranks, Purpose purpose) {

@@ -12,7 +12,8 @@ struct Position {
 };
 
 // `holding` and `tiling` are null until the island trains a model in this view.
-std::map<LinkKey, std::string> links_needed(const View& view, const Position& self, bool makes_calls,
-                                            const Holding* holding, const Tiling* tiling);
+std::map<LinkKey, std::string> links_needed(const View& view, const Position& self,
+                                            bool makes_calls, const Holding* holding,
+                                            const Tiling* tiling);
 
 }  // namespace zeroband

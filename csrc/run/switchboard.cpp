@@ -31,10 +31,10 @@ Message ask(const Security& security, const std::string& address, const Message&
     mailbox.reset();
   };
   loop.call([&] {
-    mailbox.emplace(loop, security, address, Greeting(),
-                    Mailbox::Handlers{
-                        [&](std::string_view text) { settle(from_json<Message>(text)); },
-                        [&](Setback, const std::string& detail) { settle(Refusal{detail}); }});
+    mailbox.emplace(
+        loop, security, address, Greeting(),
+        Mailbox::Handlers{[&](std::string_view text) { settle(from_json<Message>(text)); },
+                          [&](Setback, const std::string& detail) { settle(Refusal{detail}); }});
     mailbox->send(to_json(question));
   });
   const bool answered = answer.wait_for(timeout) == std::future_status::ready;

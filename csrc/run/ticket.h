@@ -8,7 +8,8 @@
 namespace zeroband {
 
 struct Result {
-  Outcome outcome;  // If its error is set, nothing else is.
+  Outcome outcome;            // If its error is set, nothing else is.
+  std::vector<Place> places;  // At the end of a join; the same on every rank.
   std::optional<Update> update;
   // The group's state, where the island had fallen behind: outer state, or else a snapshot.
   std::shared_ptr<OuterState> adopted;

@@ -86,7 +86,8 @@ void Transfers::adopt(const Lineage& lineage, Result& result) {
     for (const auto& [id, part] : snapshot_parts_) size += part.size();
     const Buffer whole = Buffer::allocate(size);
     std::byte* next = whole.data();
-    for (const auto& [id, part] : snapshot_parts_) next = std::copy_n(part.data(), part.size(), next);
+    for (const auto& [id, part] : snapshot_parts_)
+      next = std::copy_n(part.data(), part.size(), next);
     result.snapshot = snapshot_ = whole;
   }
   result.adopted = state_ = shadow_;

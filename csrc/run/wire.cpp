@@ -17,19 +17,30 @@ BOOST_DESCRIBE_STRUCT(Shard, (), (parameter, box, group))
 BOOST_DESCRIBE_STRUCT(Layout, (), (ranks, groups, shards))
 BOOST_DESCRIBE_STRUCT(Lineage, (), (id, history, model, round, work, step, islands, first))
 BOOST_DESCRIBE_STRUCT(Setting, (), (name, value))
-BOOST_DESCRIBE_STRUCT(Profile, (), (id, name, addresses, settings, min_islands, heartbeat_timeout_ms, round_timeout_ms, pause_for_joins))
-BOOST_DESCRIBE_STRUCT(Offer, (), (model, layout))
+BOOST_DESCRIBE_STRUCT(Profile, (),
+                      (id, name, addresses, settings, min_islands, heartbeat_timeout_ms,
+                       round_timeout_ms, pause_for_joins))
+BOOST_DESCRIBE_STRUCT(Offer, (), (model, layout, traits))
 BOOST_DESCRIBE_STRUCT(Operation, (), (kind, signature, weight, steps, note))
 BOOST_DESCRIBE_STRUCT(Vote, (), (ballot, digest, norm, finite))
-BOOST_DESCRIBE_STRUCT(Figures, (), (steps, bytes_sent, bytes_per_second, seconds_waiting, seconds_running, round_seconds, norm))
-BOOST_DESCRIBE_STRUCT(Report, (), (seen, attempt, state, live, active, wants_in, operation, vote, failed, warm, fetched, unreachable, accepts, index, index_firm, next_index, seniority, figures))
+BOOST_DESCRIBE_STRUCT(Figures, (),
+                      (steps, bytes_sent, bytes_per_second, seconds_waiting, seconds_running,
+                       round_seconds, norm))
+BOOST_DESCRIBE_STRUCT(Report, (),
+                      (seen, attempt, state, live, active, wants_in, operation, vote, failed, warm,
+                       fetched, unreachable, accepts, index, index_firm, next_index, seniority,
+                       figures))
 BOOST_DESCRIBE_STRUCT(Contributor, (), (id, name, ranks, weight, scale, norm, note))
 BOOST_DESCRIBE_STRUCT(Outcome, (), (serial, ballot, error, state, contributors))
 BOOST_DESCRIBE_STRUCT(Peer, (), (id, name, address, accepts))
 BOOST_DESCRIBE_STRUCT(Hello, (), (run, profile, offer, report, last_outcome, peers, known))
-BOOST_DESCRIBE_STRUCT(Place, (), (id, name, addresses, role, taking_part, behind, founder, accepts, index, seniority, layout, share, scale, blocked))
+BOOST_DESCRIBE_STRUCT(Place, (),
+                      (id, name, addresses, role, taking_part, behind, founder, accepts, index,
+                       seniority, layout, share, scale, traits, blocked))
 BOOST_DESCRIBE_STRUCT(Host, (), (id, name, address, standalone, accepts, islands))
-BOOST_DESCRIBE_STRUCT(View, (), (serial, host, started, attempt, salt, sequence, state, places, layout_ids, layouts, next_index, reasons))
+BOOST_DESCRIBE_STRUCT(View, (),
+                      (serial, host, started, attempt, salt, sequence, state, places, layout_ids,
+                       layouts, next_index, reasons))
 BOOST_DESCRIBE_STRUCT(Ping, (), (serial, waiting))
 BOOST_DESCRIBE_STRUCT(Discard, (), (serial))
 BOOST_DESCRIBE_STRUCT(Refusal, (), (reason))
@@ -52,8 +63,11 @@ BOOST_DESCRIBE_STRUCT(Done, (), (ballot, digest, squares, finite))
 BOOST_DESCRIBE_STRUCT(Failed, (), (ballot))
 BOOST_DESCRIBE_STRUCT(Fetched, (), (serial, warm, complete))
 BOOST_DESCRIBE_STRUCT(Pulse, (), (links, figures))
-BOOST_DESCRIBE_STRUCT(Bulletin, (), (view, waiting, waiting_within_island, failure, bytes_sent, bytes_per_second, operations, busy, fraction))
-BOOST_DESCRIBE_STRUCT(IslandConfig, (), (run, profile, index_wish, rank, siblings, seeds, holds_seed))
+BOOST_DESCRIBE_STRUCT(Bulletin, (),
+                      (view, waiting, waiting_within_island, failure, bytes_sent, bytes_per_second,
+                       operations, busy, fraction))
+BOOST_DESCRIBE_STRUCT(IslandConfig, (),
+                      (run, profile, index_wish, rank, siblings, seeds, holds_seed))
 
 namespace {
 
@@ -69,8 +83,9 @@ json::value pack(const T& value) {
 // A variant is [index, value].
 template <class... Ts>
 json::value pack(const std::variant<Ts...>& variant) {
-  return json::array{variant.index(),
-                     std::visit([](const auto& value) { return json::value_from(value); }, variant)};
+  return json::array{
+      variant.index(),
+      std::visit([](const auto& value) { return json::value_from(value); }, variant)};
 }
 
 template <class T>
@@ -113,6 +128,7 @@ template std::string to_json(const RankMessage&);
 template std::string to_json(const Bulletin&);
 template std::string to_json(const Outcome&);
 template std::string to_json(const Survey&);
+template std::string to_json(const std::vector<Place>&);
 template Message from_json(std::string_view);
 template Directive from_json(std::string_view);
 template RankMessage from_json(std::string_view);

@@ -1,0 +1,3 @@
+from zeroband_ext.cli.main import main
+
+raise SystemExit(main())

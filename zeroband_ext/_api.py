@@ -1,0 +1,171 @@
+"""The optional Python surface."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from zeroband_ext import _global_group, _process, _settings
+from zeroband_ext._training import record
+from zeroband_ext._training.diloco import DiLoCoTrainer
+
+LONE_NAME = "island0"
+
+
+@dataclass(frozen=True)
+class Status:
+    island: str
+    island_index: int
+    islands: list[str]
+    round: int
+    global_step: int
+    bytes_sent: int
+
+
+def _presence(caller: str) -> _process.Presence | None:
+    """None for a lone island, and under any other backend."""
+    if _process.presence is None and not dist.is_initialized():
+        raise RuntimeError(f'{caller} needs dist.init_process_group(backend="zeroband") first')
+    return _process.presence
+
+
+def status() -> Status:
+    """This island's place in the run. It asks nobody; `bytes_sent` is this rank's."""
+    presence = _presence("status()")
+    if presence is None:
+        return Status(LONE_NAME, 0, [LONE_NAME], 0, 0, 0)
+    island, trainer = presence.island, presence.trainer
+    bulletin = island.bulletin()
+    run = bulletin["view"]["state"]
+    joined = trainer is not None and trainer.joined
+    return Status(
+        island=island.name,
+        island_index=island.index,
+        islands=sorted(place["name"] for place in bulletin["view"]["places"]),
+        round=trainer.lineage["round"] if trainer and joined else run["round"],
+        global_step=trainer.global_step if trainer and joined else run["step"],
+        bytes_sent=bulletin["bytes_sent"],
+    )
+
+
+def global_group(codec: str | None = None) -> dist.ProcessGroup:
+    """A process group over every rank of every live island. It waits for the run to start.
+
+    All-reduces on it are exact, unless `codec` is "bf16", "int8" or "int4".
+    """
+    chosen = _settings.parse("codec", codec) or "fp32"
+    presence = _presence("global_group()")
+    if presence is None:
+        return dist.distributed_c10d._get_default_group()
+    return _global_group.group_of(presence, chosen)
+
+
+def sync() -> None:
+    """Holds a round now, so that all islands have the same weights. Every rank calls it.
+
+    Before the first optimizer step it joins the run, which has the same effect.
+    """
+    presence = _presence("sync()")
+    if presence is None or (presence.start is not None and presence.start()):
+        return
+    if presence.trainer is not None:
+        presence.trainer.sync()
+
+
+class DiLoCo:
+    """DiLoCo for loops that the optimizer hook cannot see. Making one turns the hook off.
+
+    Make it once the model has its weights, and call `step()` after each inner update. `params`
+    is a module, its parameters, or its named parameters. The other arguments replace the
+    settings of the same name.
+    """
+
+    def __init__(
+        self,
+        params: nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]],
+        *,
+        sync_every: int | str | timedelta | None = None,
+        total_steps: int | None = None,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
+        codec: str | None = None,
+        overlap: int | None = None,
+        fragments: int | None = None,
+    ) -> None:
+        if isinstance(params, nn.Module):
+            params = [parameter for parameter in params.parameters() if parameter.requires_grad]
+        given: list[Any] = [] if isinstance(params, Tensor) else list(params)
+        self._names = {each[1]: each[0] for each in given if isinstance(each, tuple)}
+        tensors = [each[1] if isinstance(each, tuple) else each for each in given]
+        if not tensors or not all(isinstance(each, Tensor) for each in tensors):
+            raise TypeError("DiLoCo takes a module, or an iterable of its parameters")
+        trained = [each for each in tensors if each.requires_grad] or tensors
+        self._parameters: list[Tensor] = list(dict.fromkeys(trained))
+        presence = _presence("DiLoCo")
+        settings = _settings.amend(
+            presence.island.settings if presence else _settings.Settings(),
+            sync_every=sync_every,
+            total_steps=total_steps,
+            outer_lr=outer_lr,
+            outer_momentum=outer_momentum,
+            codec=codec,
+            overlap=overlap,
+            fragments=fragments,
+        )
+        self._trainer: DiLoCoTrainer | None = None
+        if presence is None:
+            return
+        if settings.mode != "diloco":
+            raise ValueError(f"DiLoCo needs ZEROBAND_MODE=diloco, and the mode is {settings.mode}")
+        if presence.trainer is not None:
+            raise RuntimeError(
+                "this island trains a model in the run already; make one DiLoCo, before the first "
+                "optimizer step"
+            )
+        self._trainer = DiLoCoTrainer(presence.island, settings)
+        self._trainer.prepare(self._parameters, {}, self._names)
+        presence.trainer, presence.explicit, presence.start = self._trainer, True, self._start
+
+    def _start(self) -> bool:
+        trainer = self._trainer
+        if trainer is None or trainer.joined:
+            return False
+        trainer.join()
+        return True
+
+    @torch._disable_dynamo
+    def step(self) -> None:
+        """Counts one inner step, and holds a round if one is due. The first call joins the run."""
+        if self._trainer is not None:
+            self._start()
+            self._trainer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors by parameter name, for `torch.save` or Distributed Checkpoint."""
+        trainer = self._trainer
+        if trainer is None:
+            return {}
+        return {each.name: trainer.entry(key) for key, each in trainer.holdings.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Every rank calls it, before the first `step()`."""
+        trainer = self._trainer
+        if trainer is None:
+            return
+        if trainer.joined:
+            raise RuntimeError(
+                "DiLoCo.load_state_dict must come before the first step; to roll a run back, "
+                "restart it with a new ZEROBAND_RUN"
+            )
+        names = {each.name: parameter for parameter, each in trainer.holdings.items()}
+        if unknown := sorted(state_dict.keys() - names.keys()):
+            raise ValueError(f"the state has a parameter {unknown[0]}, and this model does not")
+        saved = {names[name]: entry for name, entry in state_dict.items()}
+        index = record.index_in(saved.values())
+        trainer.prepare(self._parameters, saved, self._names, check_weights=False)
+        if index is not None:
+            trainer.island.claim_index(index)

@@ -1,0 +1,35 @@
+"""The `torch.backends` entry point. An exception here would break `import torch` for everyone."""
+
+import functools
+import os
+import sys
+import warnings
+
+
+@functools.cache
+def register() -> None:
+    try:
+        import torch.distributed
+
+        from zeroband_ext import _ops
+
+        _ops.define()
+        if torch.distributed.is_available():
+            from zeroband_ext.dropin import backend
+
+            backend.register()
+    except Exception as error:
+        warnings.warn(
+            f"the zeroband backend could not be registered with this torch: {error!r}; "
+            "run `zeroband doctor`",
+            stacklevel=2,
+        )
+
+
+def register_if_skipped() -> None:
+    """Makes `import zeroband_ext` enough where torch does not run the entry point."""
+    torch = sys.modules.get("torch")
+    if torch is not None and getattr(torch.__spec__, "_initializing", False):
+        return
+    if torch is not None or os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        register()

@@ -1,0 +1,44 @@
+"""Makes the C++ process group over all islands known to torch.distributed."""
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from zeroband_ext import _core, _torch_layer
+from zeroband_ext._process import Presence
+
+
+class _RankInGroup(dict[int, int]):
+    """torch's map from a rank of the island to its rank in the group, which can change."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__({dist.get_rank(): group.rank()})
+        self._group = group
+
+    def __getitem__(self, rank: int) -> int:
+        return self._group.rank()
+
+
+def group_of(presence: Presence, codec: str) -> dist.ProcessGroup:
+    island = presence.island
+    if island.closed:
+        raise island.failure("this island has left the run")
+    if presence.caller is None:
+        module = _torch_layer.group_module()
+        island.core.prepare_for_calls()
+        island.wait_for_view(started=True)
+        island.mark("started")
+        presence.caller = module.Caller(island.core.capsule())
+    group: dist.ProcessGroup | None = presence.groups.get(codec)
+    world = c10d._world
+    if group is None or group not in world.pg_map:
+        group = presence.groups[codec] = presence.caller.group(getattr(_core.Codec, codec).value)
+        assert group is not None
+        name = f"zeroband-global-{codec}"
+        group._set_group_name(name)  # type: ignore[arg-type]
+        c10d._register_process_group(name, group)  # type: ignore[arg-type]
+        world.pg_map[group] = ("zeroband", c10d._get_default_store())
+        world.pg_names[group] = name  # type: ignore[assignment]
+        world.pg_backend_config[group] = "cpu:zeroband,cuda:zeroband"
+        world.pg_group_ranks[group] = _RankInGroup(group)
+        world.pg_to_tag[group] = f"ptd:{name}"
+    return group

@@ -1,0 +1,193 @@
+"""This process's place in a run: the core's island, and what Python keeps beside it."""
+
+import json
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from zeroband_ext import _core, _network
+from zeroband_ext._log import log, printable
+from zeroband_ext._ranks import Ranks
+from zeroband_ext._reporter import Reporter
+from zeroband_ext._settings import Settings
+from zeroband_ext._values import Address
+
+# Python sees Ctrl-C between calls into the core.
+SIGNAL_PERIOD_SECONDS = 0.05
+INDEX_CLAIM_SECONDS = 2
+# `zeroband run` names a file here, in which an island says how far it has come.
+PROGRESS_FILE_VARIABLE = "_ZEROBAND_PROGRESS_FILE"
+
+Json = dict[str, Any]
+
+
+class RunError(RuntimeError):
+    """The island cannot go on in the run."""
+
+
+class Island:
+    def __init__(
+        self,
+        settings: Settings,
+        ranks: Ranks,
+        seed_socket: socket.socket | None = None,
+        error: type[Exception] = RunError,
+    ) -> None:
+        """Returns once a coordinator has admitted the island. `error` is the type it raises."""
+        self.settings = settings
+        self.ranks = ranks
+        self.error = error
+        self.seconds_waiting = 0.0
+        self.closed = False
+        self._process = os.getpid()
+        self._seen: set[str] = set()
+        self._marked: set[str] = set()
+        config, sockets = self._open(seed_socket)
+        self.id: int = config["profile"]["id"]
+        self.name: str = config["profile"]["name"]
+        self.address: str = config["profile"]["addresses"][0]
+        self.index = 0
+        listeners = [each.detach() for each in sockets]
+        access = _core.Access(listeners, settings.token, settings.insecure)
+        self.core = _core.Island(json.dumps(config), access)
+        self._reporter = Reporter(self.bulletin, self.core.take_events)
+        try:
+            self.wait_for_view(started=False)
+        except BaseException:
+            self.close()
+            raise
+        self.mark("joined")
+
+    def _open(self, seed_socket: socket.socket | None) -> tuple[Json, list[socket.socket]]:
+        settings, ranks = self.settings, self.ranks
+        _network.check_seeds(settings)
+        machines = ranks.agree("init_process_group", _network.machine)
+        spread = len(set(machines)) > 1
+        if spread and not settings.beyond_loopback:
+            raise ValueError(
+                "this island has several nodes, and without a token only loopback is used: set "
+                "ZEROBAND_TOKEN or ZEROBAND_TOKEN_FILE, or ZEROBAND_INSECURE=1 on a trusted network"
+            )
+        opened: list[_network.Doors] = []
+
+        def open_doors() -> tuple[str, str]:
+            position = machines[: ranks.rank].count(machines[ranks.rank])
+            doors = _network.Doors(settings, position, ranks.rank == 0, spread)
+            opened.append(doors)
+            master = os.environ.get("MASTER_ADDR", settings.coordinator[0].host)
+            inner = _network.own_host_towards(master) if spread else doors.loopback()
+            return doors.advertised(), str(Address(inner or socket.gethostname(), doors.port))
+
+        def identify(addresses: list[Any]) -> tuple[int, str, list[Any]]:
+            name = settings.island or f"{socket.gethostname()[:32]}-{secrets.token_hex(3)}"
+            return secrets.randbits(63) + 1, name, addresses
+
+        try:
+            identity, name, addresses = ranks.agree("init_process_group", open_doors, identify)
+        except BaseException:
+            for doors in opened:
+                doors.close()
+            raise
+        numbered = re.fullmatch(r"island([0-9]{1,4})", name)
+        config = {
+            "run": settings.run,
+            "profile": {
+                "id": identity,
+                "name": name,
+                "addresses": [outer for outer, _ in addresses],
+                "settings": [{"name": k, "value": v} for k, v in settings.shared().items()],
+                "min_islands": settings.min_islands or 2,
+                "heartbeat_timeout_ms": round(settings.heartbeat_timeout * 1000),
+                "round_timeout_ms": round(settings.round_timeout * 1000),
+                "pause_for_joins": settings.mode != "diloco",
+            },
+            "index_wish": int(numbered[1]) if numbered else -1,
+            "rank": ranks.rank,
+            "siblings": [inner for _, inner in addresses],
+            "seeds": [str(seed) for seed in settings.coordinator],
+            "holds_seed": opened[0].holds_seed or seed_socket is not None,
+        }
+        return config, [*opened[0].sockets, *([seed_socket] if seed_socket else [])]
+
+    @property
+    def in_this_process(self) -> bool:
+        """False in a forked child, such as a DataLoader worker."""
+        return os.getpid() == self._process
+
+    def bulletin(self) -> Json:
+        if self.in_this_process:  # A child must not take a lock that a lost thread may hold.
+            self._bulletin: Json = json.loads(self.core.bulletin())
+            for place in (self._bulletin["view"] or {}).get("places", ()):
+                self._seen.add(place["name"])
+                if place["id"] == self.id:
+                    self.index = place["index"]
+        return self._bulletin
+
+    def places(self) -> list[Json]:
+        return list(self.bulletin()["view"]["places"])
+
+    def has_met(self, name: str) -> bool:
+        self.bulletin()
+        return name in self._seen
+
+    def claim_index(self, index: int) -> None:
+        """Asks for a checkpoint's index back. A live island that has it keeps it."""
+        self.core.claim_index(index)
+        deadline = time.monotonic() + INDEX_CLAIM_SECONDS
+        while self.bulletin() and self.index != index and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def failure(self, reason: str) -> Exception:
+        return self.error(f"zeroband: {printable(reason)}")
+
+    def wait_for_view(self, started: bool) -> None:
+        with self._reporter.waiting():
+            while not self.core.wait_for_view(started, SIGNAL_PERIOD_SECONDS):
+                pass
+        if reason := self.bulletin()["failure"]:
+            raise self.failure(reason)
+
+    def wait(self, ticket: _core.Ticket, snapshot: Callable[[], bytes] | None = None) -> Json:
+        """Returns the operation's outcome."""
+        began = time.monotonic()
+        while (status := ticket.wait(SIGNAL_PERIOD_SECONDS)) != _core.TicketStatus.done:
+            if status == _core.TicketStatus.needs_snapshot and snapshot is not None:
+                self.core.provide_snapshot(ticket, snapshot())
+        self.seconds_waiting += time.monotonic() - began
+        outcome: Json = json.loads(ticket.outcome())
+        if outcome["error"]:
+            raise self.failure(outcome["error"])
+        return outcome
+
+    def mark(self, stage: str) -> None:
+        path = os.environ.get(PROGRESS_FILE_VARIABLE)
+        if path and self.ranks.rank == 0 and stage not in self._marked:
+            self._marked.add(stage)
+            with open(path, "a") as file:
+                print(stage, file=file)
+
+    def _see_founders_off(self) -> None:
+        """A very short script could end while the others still fetch the first weights from it."""
+        deadline = time.monotonic() + self.settings.heartbeat_timeout
+        while time.monotonic() < deadline:
+            bulletin = self.bulletin()
+            if bulletin["failure"] or bulletin["busy"] or not bulletin["view"]:
+                return
+            if not any(place["founder"] and place["behind"] for place in self.places()):
+                return
+            time.sleep(0.01)
+        log.info("leaving while other islands still fetch the first weights")
+
+    def close(self) -> None:
+        if self.closed or not self.in_this_process:
+            return
+        self.closed = True
+        try:
+            self._see_founders_off()
+        finally:
+            self._reporter.stop()
+            self.core.close()

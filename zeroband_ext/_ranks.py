@@ -1,0 +1,80 @@
+"""Agreement between an island's ranks, through the job's store.
+
+It serves the few moments of set-up. It uses no process group, so no watchdog runs meanwhile.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from zeroband_ext._log import rank_log
+
+PATIENCE_SECONDS = 10
+REMOTE_ERRORS = {kind.__name__: kind for kind in (ValueError, TypeError, OSError)}
+
+
+class Store(Protocol):
+    def set(self, key: str, value: str) -> None: ...
+    def get(self, key: str) -> bytes: ...
+    def check(self, keys: list[str]) -> bool: ...
+
+
+def fetch(store: Store, key: str, who: str, seconds: float) -> Any:
+    """Polls, because Ctrl-C cannot interrupt a store's own wait."""
+    began = time.monotonic()
+    told = False
+    while not store.check([key]):
+        waited = time.monotonic() - began
+        if waited > seconds:
+            raise TimeoutError(f"gave up after ZEROBAND_ROUND_TIMEOUT of waiting for {who}")
+        if waited > PATIENCE_SECONDS and not told:
+            rank_log.info("waiting for %s", who)
+            told = True
+        time.sleep(min(0.001 + waited / 10, 0.1))
+    return json.loads(store.get(key))
+
+
+def _attempt(work: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        return {"value": work()}
+    except tuple(REMOTE_ERRORS.values()) as error:
+        kind = next(name for name, each in REMOTE_ERRORS.items() if isinstance(error, each))
+        return {"error": str(error), "kind": kind}
+
+
+def _value_of(attempt: dict[str, Any]) -> Any:
+    if "error" in attempt:
+        raise REMOTE_ERRORS[attempt["kind"]](attempt["error"])
+    return attempt["value"]
+
+
+class Ranks:
+    def __init__(self, store: Store | None, rank: int, size: int, seconds: float) -> None:
+        """An island of one rank needs no store."""
+        self._store = store
+        self.rank = rank
+        self.size = size
+        self._seconds = seconds
+        self._agreements = 0
+
+    def agree(
+        self, moment: str, share: Callable[[], Any], decide: Callable[[list[Any]], Any] = list
+    ) -> Any:
+        """Rank 0 decides on every rank's share, and all get its decision, or the same error."""
+        store = self._store
+        if store is None or self.size == 1:
+            return json.loads(json.dumps(decide(json.loads(json.dumps([share()])))))
+        self._agreements += 1
+
+        def word_of(rank: int) -> Any:
+            who = f"rank {rank} of this island to reach {moment}"
+            return _value_of(fetch(store, f"{self._agreements}/{rank}", who, self._seconds))
+
+        def decision() -> Any:
+            own = json.loads(json.dumps(share()))
+            return decide([own, *map(word_of, range(1, self.size))])
+
+        word = _attempt(decision if self.rank == 0 else share)
+        store.set(f"{self._agreements}/{self.rank}", json.dumps(word))
+        return word_of(0)

@@ -1,0 +1,68 @@
+"""Logs the run's news, and whom a long wait is for, from a thread of its own."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from zeroband_ext._log import log, printable, rank_log
+
+POLL_SECONDS = 0.2
+FIRST_LINE_SECONDS = 2.0
+LONGEST_GAP_SECONDS = 60.0
+ALARMING = ("non-finite", "clipped", "digest", "most work wins", "refused", "no island is left")
+
+
+class Reporter:
+    def __init__(
+        self, bulletin: Callable[[], dict[str, Any]], take_events: Callable[[], list[str]]
+    ) -> None:
+        self._bulletin = bulletin
+        self._take_events = take_events
+        self._waiting = False
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="zeroband-log", daemon=True)
+        self._thread.start()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Marks a wait that is no operation of the core's."""
+        self._waiting = True
+        try:
+            yield
+        finally:
+            self._waiting = False
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+        self._log_events()
+
+    def _log_events(self) -> None:
+        for event in self._take_events():
+            alarming = any(word in event for word in ALARMING)
+            (log.warning if alarming else log.info)("%s", printable(event))
+
+    def _run(self) -> None:
+        wait, since, next_line = None, 0.0, 0.0
+        while not self._stopped.wait(POLL_SECONDS):
+            self._log_events()
+            bulletin = self._bulletin()
+            busy = bulletin["busy"] or self._waiting
+            current = bulletin["operations"] if busy else None
+            if current != wait:
+                wait, since, next_line = current, time.monotonic(), FIRST_LINE_SECONDS
+            waited = time.monotonic() - since + POLL_SECONDS
+            if busy and waited >= next_line and _log_wait(bulletin, waited):
+                next_line = waited + min(waited, LONGEST_GAP_SECONDS)
+
+
+def _log_wait(bulletin: dict[str, Any], seconds: float) -> bool:
+    if within := bulletin["waiting_within_island"]:
+        rank_log.info("waiting for %s (%.0f s)", within, seconds)
+    elif awaited := printable(bulletin["waiting"]):
+        fraction = bulletin["fraction"]
+        progress = f", {fraction:.0%} received" if 0 < fraction < 1 else ""
+        log.info("waiting for %s (%.0f s%s)", awaited, seconds, progress)
+    return bool(bulletin["waiting_within_island"] or bulletin["waiting"])

@@ -1,0 +1,1 @@
+"""Rounds on a model: from torch parameters to the core and back."""

@@ -1,0 +1,105 @@
+"""What rounds say in the job's own log, and the figures that `zeroband status` shows."""
+
+import logging
+import time
+from collections import defaultdict
+from typing import Any
+
+from zeroband_ext._island import Island
+from zeroband_ext._log import log, printable, size_text
+
+HINT_SHARE = 0.2
+HINT_AFTER_ROUNDS = 3
+HINT_AFTER_SECONDS = 2
+JUMP_RATIO = 10
+STEPS_PER_LINE = 100  # Where every step is a round.
+
+
+class Journal:
+    def __init__(self, island: Island) -> None:
+        self._island = island
+        self._rounds = 0
+        self._bytes_sent = 0
+        self._hinted = False
+        self._norms: dict[int, float] = defaultdict(float)
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """The wait for a run to start says nothing about its rounds."""
+        self._began = time.monotonic()
+        self._waited_before = self._waited_at_line = self._island.seconds_waiting
+
+    def _times(self) -> tuple[float, float]:
+        return self._island.seconds_waiting - self._waited_before, time.monotonic() - self._began
+
+    def round(self, outcome: dict[str, Any], steps: int, seconds: float) -> None:
+        island = self._island
+        self._rounds += 1
+        waiting, running = self._times()
+        island.core.set_figures(steps, waiting, running, seconds)
+        number = outcome["state"]["round"]
+        quiet = island.settings.mode != "diloco" and number % STEPS_PER_LINE != 1
+        level = logging.DEBUG if quiet else logging.INFO
+        if log.isEnabledFor(level):
+            sent = island.bulletin()["bytes_sent"]
+            names = [printable(each["name"]) for each in outcome["contributors"]]
+            log.log(
+                level,
+                "round %d at step %d with %s: waited %.2f s, rank 0 sent %s",
+                number,
+                steps,
+                ", ".join(names) if len(names) <= 8 else f"{len(names)} islands",
+                island.seconds_waiting - self._waited_at_line,
+                size_text(sent - self._bytes_sent),
+            )
+            self._bytes_sent, self._waited_at_line = sent, island.seconds_waiting
+        enough = self._rounds >= HINT_AFTER_ROUNDS and waiting > HINT_AFTER_SECONDS
+        if enough and waiting > HINT_SHARE * running and not self._hinted:
+            self._hinted = True
+            log.warning(
+                "hint: %.0f%% of the time goes to waiting. %s",
+                100 * waiting / running,
+                self._advice(),
+            )
+
+    def _advice(self) -> str:
+        if self._island.settings.mode != "diloco":
+            return "ZEROBAND_MODE=diloco needs far less of the link."
+        return (
+            "For a slow link, raise ZEROBAND_SYNC_EVERY or ZEROBAND_OVERLAP, or set "
+            "ZEROBAND_CODEC=int4; for a slow island, give ZEROBAND_SYNC_EVERY as a time. "
+            "`zeroband status` shows which it is."
+        )
+
+    def norm(self, fragment: int, per_step: float) -> None:
+        largest = self._norms[fragment]
+        if per_step > JUMP_RATIO * largest > 0:
+            log.warning(
+                "this island's pseudo-gradient is %.0f times its largest so far; if the script "
+                "has rewritten the weights, that change has gone to the whole run",
+                per_step / largest,
+            )
+        self._norms[fragment] = max(largest, per_step)
+
+    def summary(self, steps: int, unshared: int) -> None:
+        waiting, running = self._times()
+        log.info(
+            "summary: %d rounds and %d steps in %.1f s, %.0f%% of it waiting; rank 0 sent %s",
+            self._rounds,
+            steps,
+            running,
+            100 * waiting / running,
+            size_text(self._island.bulletin()["bytes_sent"]),
+        )
+        if self._rounds == 0 and steps > 0:
+            log.warning(
+                "no round was held, so this island shared nothing: lower ZEROBAND_SYNC_EVERY (%s)",
+                self._island.settings.sync_every,
+            )
+        if unshared > 0:
+            log.warning(
+                "the last %d steps were never shared, so the final weights are this island's own; "
+                "set ZEROBAND_TOTAL_STEPS=%d, or call zeroband_ext.sync() before the last save",
+                unshared,
+                steps,
+            )

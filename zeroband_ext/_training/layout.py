@@ -1,0 +1,117 @@
+"""Merges what each rank holds into the island's layout, as csrc/plan/layout.h defines it."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from zeroband_ext._training.holdings import Holding, Piece
+
+Json = dict[str, Any]
+CONDITION_MARK = "!"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One of this rank's shards, and where it lies in the anchor and momentum."""
+
+    holding: Holding
+    piece: Piece
+    span: slice
+    fragment: int
+
+
+def describe(holdings: Sequence[Holding]) -> list[Any]:
+    return [
+        [piece.name, piece.shape, piece.offset, piece.size, holding.partners]
+        for holding in holdings
+        for piece in holding.pieces
+    ]
+
+
+def _families(ties: dict[int, list[int]]) -> dict[int, int]:
+    """For each rank, the first of all the ranks that it is tied to, directly or not."""
+    parent: dict[int, int] = {}
+
+    def first_of(rank: int) -> int:
+        while parent.setdefault(rank, rank) != rank:
+            rank = parent[rank]
+        return rank
+
+    for rank, partners in ties.items():
+        for partner in partners:
+            lower, higher = sorted((first_of(rank), first_of(partner)))
+            parent[higher] = lower
+    return {rank: first_of(rank) for rank in ties}
+
+
+def balance(volumes: Sequence[int], fragments: int) -> list[int]:
+    """Gives each parameter, the largest first, to the fragment that has the least so far."""
+    loads = [(0, fragment) for fragment in range(fragments)]
+    chosen = [0] * len(volumes)
+    for index in sorted(range(len(volumes)), key=lambda index: -volumes[index]):
+        load, chosen[index] = loads[0]
+        heapq.heapreplace(loads, (load + volumes[index], chosen[index]))
+    return chosen
+
+
+def merge(described: Sequence[list[Any]], fragments: int, conditions: Sequence[str]) -> Json:
+    """`conditions` say in words what else islands must have in common to train together."""
+    ties: dict[str, dict[int, list[int]]] = defaultdict(dict)
+    for rank, pieces in enumerate(described):
+        for name, *_, partners in pieces:
+            ties[name][rank] = partners
+    families = {name: _families(tied) for name, tied in ties.items()}
+    # Where unrelated ranks hold a tensor of one name, each is a parameter of its own.
+    paired = {name for name, firsts in families.items() if len(set(firsts.values())) > 1}
+    known = {CONDITION_MARK + condition: ("", [0]) for condition in conditions}
+    holders: dict[str, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, pieces in enumerate(described):
+        for name, shape, offset, size, _ in pieces:
+            label = f"{name}@rank{families[name][rank]}" if name in paired else name
+            if known.setdefault(label, (name, shape))[1] != shape:
+                raise ValueError(f"the ranks of this island disagree on the shape of {name}")
+            holders[label][tuple(offset), tuple(size)].append(rank)
+    if len(holders) < fragments:
+        raise ValueError(
+            f"ZEROBAND_FRAGMENTS is {fragments}, and only {len(holders)} parameters are trained"
+        )
+    labels = sorted(known)
+    chosen = balance([math.prod(known[label][1]) for label in labels], fragments)
+    groups: dict[tuple[int, ...], int] = {}
+    shards = [
+        {
+            "parameter": index,
+            "box": {"offset": offset, "size": size},
+            "group": groups.setdefault(tuple(ranks), len(groups)),
+        }
+        for index, label in enumerate(labels)
+        for (offset, size), ranks in sorted(holders[label].items())
+    ]
+    return {
+        "model": [
+            {"name": label, "shape": known[label][1], "fragment": fragment}
+            for label, fragment in zip(labels, chosen, strict=True)
+        ],
+        "layout": {"ranks": len(described), "groups": list(groups), "shards": shards},
+        "names": [known[label][0] for label in labels],
+    }
+
+
+def slots_of(merged: Json, holdings: Sequence[Holding], rank: int) -> list[Slot]:
+    own = {
+        (piece.name, piece.offset): (holding, piece)
+        for holding in holdings
+        for piece in holding.pieces
+    }
+    member = [rank in group for group in merged["layout"]["groups"]]
+    slots, start = [], 0
+    for shard in merged["layout"]["shards"]:
+        if member[shard["group"]]:
+            index = shard["parameter"]
+            holding, piece = own[merged["names"][index], tuple(shard["box"]["offset"])]
+            span = slice(start, start := start + piece.count)
+            slots.append(Slot(holding, piece, span, merged["model"][index]["fragment"]))
+    return slots

@@ -1,0 +1,132 @@
+"""The outer state's format in a checkpoint: a few tensors beside each parameter's inner state.
+
+The arrays are float32, on the host, in the parameter's own layout. The header is the same on
+every rank, and always has the same length, so that any release's template can receive it.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeroband_ext._settings import Settings
+from zeroband_ext._training.holdings import Holding, is_dtensor, local_of
+
+PREFIX = "zeroband_"
+HEADER, ANCHOR, MOMENTUM, SENT = (PREFIX + key for key in ("header", "anchor", "momentum", "sent"))
+FORMAT_VERSION = 1
+HEADER_LENGTH = 96
+# A plain optimizer casts what it loads to floating point, which this number does not survive.
+CANARY = 0x5A45524F42414E45
+SEAL_POSITION = 2
+MODES = ("", "diloco", "ddp", "dpu")
+
+Entry = dict[str, Tensor]
+
+
+class StaleError(Exception):
+    """The outer state does not belong to the weights beside it."""
+
+
+@dataclass(frozen=True)
+class Record:
+    mode: int  # In MODES; 0 marks a template, which holds no state.
+    id: int
+    history: int
+    round: int
+    work: int
+    step: int
+    islands: int
+    index: int
+    steps: int
+    round_at: int
+    gap: int
+    flying: int  # 1 if a round was in flight, with the following weight and steps.
+    flight_weight: int
+    flight_steps: int
+    sent_at: tuple[int, ...]
+
+
+NUMBERS = len(dataclasses.fields(Record)) - 1
+
+
+def arrays_for(settings: Settings) -> list[str]:
+    if settings.mode == "diloco":
+        return [ANCHOR, MOMENTUM, *([SENT] if settings.overlap else [])]
+    return [SENT] if settings.mode == "dpu" else []
+
+
+def encode(record: Record | None, seal: int = 0) -> Tensor:
+    numbers = [FORMAT_VERSION, CANARY, seal]
+    if record is not None:
+        *fixed, sent_at = vars(record).values()
+        numbers += [*fixed, len(sent_at), *sent_at]
+    signed = [(number + 2**63) % 2**64 - 2**63 for number in numbers]
+    padded = signed + [0] * (HEADER_LENGTH - len(signed))
+    return torch.tensor(padded, dtype=torch.int64, device="cpu")
+
+
+def decode(header: Any) -> Record | None:
+    numbers = header.tolist() if isinstance(header, Tensor) and header.ndim == 1 else []
+    if numbers and numbers[0] != FORMAT_VERSION:
+        raise ValueError(
+            f"the checkpoint's outer state has format version {numbers[0]}, and this zeroband "
+            f"reads version {FORMAT_VERSION}; upgrade zeroband-ext"
+        )
+    if len(numbers) != HEADER_LENGTH:
+        raise ValueError(f"the checkpoint's {HEADER} is damaged")
+    if numbers[1] != CANARY:
+        raise StaleError("it was saved again by an optimizer that ran without zeroband")
+    fixed = [number % 2**64 for number in numbers[3 : 3 + NUMBERS]]
+    count, *rest = numbers[3 + NUMBERS :]
+    return Record(*fixed, tuple(rest[:count])) if fixed[0] else None  # type: ignore[arg-type,call-arg]
+
+
+def seal_of(holding: Holding) -> int:
+    """A checksum of the weights; 0 for a shard, because ranks cannot consult during a save."""
+    if not holding.whole or is_dtensor(holding.parameter):
+        return 0
+    return int(holding.local().float().contiguous().view(torch.int32).sum(dtype=torch.int64)) | 1
+
+
+def blank_like(parameter: Tensor, count: int | None = None) -> Tensor:
+    """`count` is the number of local values, which FSDP1 hides while it has gathered weights."""
+    if count is not None and count != local_of(parameter).numel():
+        return torch.zeros(count, dtype=torch.float32, device="cpu")
+    return torch.zeros_like(
+        parameter.detach(), dtype=torch.float32, device="cpu", memory_format=torch.contiguous_format
+    )
+
+
+def template(parameter: Tensor, settings: Settings) -> Entry:
+    return {HEADER: encode(None), **{key: blank_like(parameter) for key in arrays_for(settings)}}
+
+
+def local_array(entry: Entry, key: str, holding: Holding) -> Tensor:
+    """This rank's part of a saved array, which may also be the whole of a sharded parameter."""
+    array, count = local_of(entry[key]), holding.local().numel()
+    if array.numel() != count and is_dtensor(holding.parameter) and holding.pieces:
+        piece = holding.pieces[0]
+        if array.shape == piece.shape:
+            spans = zip(piece.offset, piece.size, strict=True)
+            array = array[tuple(slice(start, start + size) for start, size in spans)]
+    if array.numel() != count:
+        raise ValueError(
+            f"the checkpoint's {key} for {holding.name} has {array.numel()} values on this rank, "
+            f"and the parameter has {count}"
+        )
+    return array
+
+
+def index_in(entries: Iterable[Entry]) -> int | None:
+    """The index of the island that saved these. Refuses an unknown format version."""
+    index = None
+    for entry in entries:
+        with contextlib.suppress(StaleError):
+            if (saved := decode(entry.get(HEADER))) is not None:
+                index = saved.index
+    return index

@@ -1,0 +1,89 @@
+"""Notices islands that train on the same data, which is no better than one island alone.
+
+Rank 0 fingerprints the model's inputs at a few early steps. Where no forward call can be seen, a
+sample of the first pseudo-gradients serves.
+"""
+
+import math
+import weakref
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from zeroband_ext._log import log
+from zeroband_ext._training.holdings import local_of
+
+WATCHED_STEPS = 3
+FINGERPRINTED_VALUES = 4096
+SAMPLED_ARRAYS = SAMPLED_VALUES = 8
+WARNING = """this island and %s train on the SAME DATA, so together they learn no faster than one.
+  Seed or shard the data by island, for example:
+      index = zeroband_ext.status().island_index
+      generator = torch.Generator().manual_seed(seed + 1000 * index + dist.get_rank())"""
+
+_watchers: "weakref.WeakKeyDictionary[nn.Module, Sameness]" = weakref.WeakKeyDictionary()
+
+
+# A function, not a method, so that a model with this hook can still be copied and pickled.
+def _see_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and module in _watchers:
+        _watchers[module].see(tree_leaves((args, kwargs)))
+
+
+class Sameness:
+    def __init__(self, roots: Sequence[nn.Module]) -> None:
+        self._steps = 0
+        self._inputs: dict[int, int] = {}
+        self._warned = False
+        self._hooks = []
+        for root in roots:
+            if not isinstance(root, torch.jit.ScriptModule):
+                _watchers[root] = self
+                self._hooks.append(root.register_forward_pre_hook(_see_inputs, with_kwargs=True))
+
+    def see(self, inputs: list[Any]) -> None:
+        # The first step's batch was drawn before the islands were moved apart.
+        if self._steps == 0 or self._steps in self._inputs:
+            return
+        tensors = [local_of(each) for each in inputs if isinstance(each, Tensor)]
+        dense = [each for each in tensors if each.layout == torch.strided and not each.is_nested]
+        if dense:
+            strides = (each.numel() // FINGERPRINTED_VALUES | 1 for each in dense)
+            values = [t.flatten()[::step].tolist() for t, step in zip(dense, strides, strict=True)]
+            self._inputs[self._steps] = zlib.crc32(repr(values).encode())
+
+    def count_step(self) -> None:
+        self._steps += 1
+        if self._steps == WATCHED_STEPS + 1:
+            self.stop()
+
+    def stop(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def note(self, arrays: Sequence[tuple[Tensor, Tensor | None]]) -> dict[str, Any]:
+        """`arrays` pairs values that are sent with their anchors, if they have any."""
+        sample: list[float] = []
+        for sent, anchor in arrays[:: len(arrays) // SAMPLED_ARRAYS + 1]:
+            every = slice(None, None, len(sent) // SAMPLED_VALUES + 1)
+            sample += (sent[every] - (0 if anchor is None else anchor[every])).tolist()
+        return {"inputs": list(self._inputs.values()), "sample": sample}
+
+    def compare(self, own: Mapping[str, Any], others: Mapping[str, Mapping[str, Any]]) -> None:
+        twins = [name for name, other in others.items() if _alike(own, other)]
+        if twins and not self._warned:
+            self._warned = True
+            log.warning(WARNING, ", ".join(twins))
+
+
+def _alike(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    inputs = a.get("inputs", [])
+    # An input that never changes is not the data; the targets may be.
+    if len(set(inputs)) > 1 and inputs == b.get("inputs"):
+        return True
+    sample, other = a.get("sample", []), b.get("sample", [])
+    return len(sample) == len(other) and math.dist(sample, other) < 1e-3 * math.hypot(*sample)

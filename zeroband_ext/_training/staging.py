@@ -1,0 +1,90 @@
+"""Moves values between a script's tensors and the contiguous host arrays that the core works on."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from zeroband_ext import _core
+from zeroband_ext._training.holdings import Piece
+
+CHUNK_VALUES = 1 << 22
+NATIVE = {
+    torch.float32: _core.DType.float32,
+    torch.bfloat16: _core.DType.bfloat16,
+    torch.float16: _core.DType.float16,
+}
+
+
+@functools.cache
+def _pinned() -> Tensor:
+    return torch.empty(CHUNK_VALUES * 8, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def _chunks(count: int) -> Iterator[slice]:
+    return (slice(start, start + CHUNK_VALUES) for start in range(0, count, CHUNK_VALUES))
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    """Between flat tensors. A device copy runs on the current stream, after the step's kernels."""
+    device = target if target.is_cuda else source
+    if not device.is_cuda:
+        target.copy_(source)
+        return
+    for chunk in _chunks(len(source)):
+        pinned = _pinned().view(device.dtype)[: len(source[chunk])]
+        target[chunk].copy_(pinned.copy_(source[chunk]))
+
+
+def values_of(local: Tensor, piece: Piece) -> Tensor:
+    """A view if `local` is contiguous. If it is not, the piece is all of it."""
+    return local.reshape(-1)[piece.start : piece.start + piece.count]
+
+
+def floats_of(buffer: _core.Buffer) -> Tensor:
+    if memoryview(buffer).nbytes == 0:
+        return torch.empty(0, dtype=torch.float32, device="cpu")
+    return torch.frombuffer(buffer, dtype=torch.float32)
+
+
+def read_into(host: Tensor, local: Tensor, piece: Piece) -> Tensor:
+    _copy(host, values_of(local, piece))
+    return host
+
+
+def on_host(local: Tensor, piece: Piece, copy: bool = False) -> Tensor:
+    """The piece's own memory if the core can work on that and no copy is asked for."""
+    if local.is_cpu and local.is_contiguous() and local.dtype in NATIVE and not copy:
+        return values_of(local, piece)
+    dtype = local.dtype if local.dtype in NATIVE else torch.float32
+    return read_into(torch.empty(piece.count, dtype=dtype, device="cpu"), local, piece)
+
+
+def write(local: Tensor, piece: Piece, host: Tensor) -> None:
+    if not local.is_contiguous():
+        local.copy_(host.view(local.shape))
+    elif (target := values_of(local, piece)).data_ptr() != host.data_ptr():
+        _copy(target, host)
+
+
+def shift(local: Tensor, piece: Piece, anchor: Tensor, sent: Tensor) -> None:
+    """Moves the weights by anchor - sent, which keeps the steps taken since they were sent."""
+    weights = values_of(local, piece)
+    for chunk in _chunks(piece.count):
+        weights[chunk].add_((anchor[chunk] - sent[chunk]).to(weights.device))
+    if not local.is_contiguous():
+        local.copy_(weights.view(local.shape))
+
+
+def digest(values: Tensor, piece: Piece) -> int:
+    """Of flat host values. Those of pieces that cover a tensor add up to one number."""
+    floats = values.float()
+    return _core.digest_box(floats.data_ptr(), [*piece.offset], [*piece.size], [*piece.shape])
+
+
+def arrays_of(hosts: Sequence[Tensor | None]) -> list[tuple[int, _core.DType]]:
+    return [
+        (0, _core.DType.float32) if host is None else (host.data_ptr(), NATIVE[host.dtype])
+        for host in hosts
+    ]

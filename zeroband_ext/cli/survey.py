@@ -1,0 +1,68 @@
+"""Asks a run about itself. The answer is the document that `zeroband status --json` prints."""
+
+import json
+from typing import Any
+
+from zeroband_ext import _core, _settings
+from zeroband_ext._options import Options
+
+ANSWER_SECONDS = 5
+
+Json = dict[str, Any]
+
+
+class Surveyor:
+    def __init__(self, address: str | None) -> None:
+        settings = _settings.resolve(Options(coordinator=address))
+        if not settings.coordinator:
+            raise ValueError("give the run's ADDRESS, or set ZEROBAND_COORDINATOR")
+        self._given = [str(seed) for seed in settings.coordinator]
+        self._learnt: list[str] = []
+        self._run = _settings.from_environment("run") or ""
+        self._access = _core.Access([], settings.token, settings.insecure)
+
+    def ask(self) -> Json:
+        """Raises ConnectionError. It follows the run to other islands when an address dies."""
+        errors = []
+        for address in dict.fromkeys([*self._learnt[:1], *self._given, *self._learnt]):
+            try:
+                raw = json.loads(_core.inquire(address, self._run, self._access, ANSWER_SECONDS))
+            except _core.PeerError as error:
+                errors.append(str(error))
+                continue
+            survey = _present(raw)
+            self._learnt = [address, *filter(None, (each["address"] for each in survey["islands"]))]
+            return survey
+        raise ConnectionError("; ".join(errors[:3]))
+
+
+def _present(raw: Json) -> Json:
+    return {
+        "run": raw["run"],
+        "coordinator": raw["coordinator"],
+        "round": raw["state"]["round"],
+        "global_step": raw["state"]["step"],
+        "waiting_for": raw["waiting"],
+        "settings": {each["name"]: each["value"] for each in raw["settings"]},
+        "islands": sorted(map(_island, raw["islands"]), key=lambda island: island["name"]),
+        "events": raw["events"],
+    }
+
+
+def _island(raw: Json) -> Json:
+    place, figures = raw["place"], raw["figures"]
+    return {
+        "name": place["name"],
+        "index": place["index"],
+        "address": place["addresses"][0],
+        "ranks": len(place["addresses"]),
+        "state": raw["activity"],
+        "waiting_for": place["blocked"],
+        "steps": figures["steps"],
+        "pseudo_gradient_norm": figures["norm"],
+        "link_bytes_per_second": figures["bytes_per_second"],
+        "bytes_sent": figures["bytes_sent"],
+        "round_seconds": figures["round_seconds"],
+        "seconds_waiting": figures["seconds_waiting"],
+        "seconds_running": figures["seconds_running"],
+    }

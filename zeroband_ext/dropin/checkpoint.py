@@ -1,0 +1,86 @@
+"""Gets the outer state through Distributed Checkpoint's templates and conversions."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import default_planner
+from torch.distributed.checkpoint import state_dict as conversions
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from zeroband_ext._log import log
+from zeroband_ext._training import record
+from zeroband_ext.dropin import folders, fsdp1, optimizer_state, optimizers
+from zeroband_ext.dropin.patching import Function, wrap
+
+KEYS = (record.HEADER, record.ANCHOR, record.MOMENTUM, record.SENT)
+
+_templates_on_one_device = False
+
+
+def install() -> None:
+    wrap(default_planner, "create_default_local_load_plan", _plan_load)
+    wrap(conversions, "_unflatten_optim_state_dict", _unflatten)
+    wrap(conversions, "_load_optim_state_dict", _load)
+    wrap(conversions, "_get_optim_state_dict", _get)
+    fsdp1.install()
+    folders.install()
+
+
+def _plan_load(original: Function, state_dict: Any, metadata: Any, *args: Any, **kw: Any) -> Any:
+    """A checkpoint from a plain run lacks our keys, and their templates say that they are absent."""
+    missing = {
+        key for key in state_dict if key.endswith(KEYS) and key not in metadata.state_dict_metadata
+    }
+    if any(key.endswith(record.HEADER) for key in missing):
+        log.info(optimizer_state.NO_OUTER_STATE)
+    present = {key: value for key, value in state_dict.items() if key not in missing}
+    return original(present, metadata, *args, **kw)
+
+
+@contextlib.contextmanager
+def _our_keys_in(optimizer: Optimizer, keys: list[str]) -> Iterator[None]:
+    parameters = [each for each in optimizers.parameters_of(optimizer) if each.requires_grad]
+    absent = [each for each in parameters if each not in optimizer.state]
+    for parameter in parameters:
+        optimizer.state[parameter].update(dict.fromkeys(keys))
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            for key in keys:
+                del optimizer.state[parameter][key]
+        for parameter in absent:
+            del optimizer.state[parameter]
+
+
+def _unflatten(original: Function, optimizer: Optimizer, flat: Any, *args: Any, **kw: Any) -> Any:
+    """torch takes from a flattened state only the keys that the live optimizer has."""
+    keys = [key for key in KEYS if any(name.endswith(key) for name in flat)]
+    if optimizer_state.presence_with_hook() is None or not keys:
+        return original(optimizer, flat, *args, **kw)
+    with _our_keys_in(optimizer, keys):
+        return original(optimizer, flat, *args, **kw)
+
+
+def _load(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """To load a full state, torch makes a template, which must be on a single device."""
+    global _templates_on_one_device
+    _templates_on_one_device = True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _templates_on_one_device = False
+
+
+def _get(original: Function, *args: Any, **kwargs: Any) -> Any:
+    state = original(*args, **kwargs)
+    if not _templates_on_one_device or optimizer_state.presence_with_hook() is None:
+        return state
+    tensors = (each for each in tree_leaves(state) if isinstance(each, torch.Tensor))
+    device = next((each.device for each in tensors if each.ndim and not each.is_cpu), None)
+    if device is None:
+        return state
+    return tree_map_only(torch.Tensor, lambda each: each.to(device) if each.ndim else each, state)

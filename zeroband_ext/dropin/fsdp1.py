@@ -1,0 +1,55 @@
+"""FSDP1 converts optimizer state as if all of it had the parameter's shape and dtype."""
+
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import fully_sharded_data_parallel as fsdp
+
+from zeroband_ext._training import record
+from zeroband_ext.dropin import optimizer_state
+from zeroband_ext.dropin.patching import Function, wrap
+
+
+def install() -> None:
+    wrap(fsdp, "_optim_state_dict", _unflatten)
+    wrap(fsdp, "_flatten_optim_state_dict", _flatten)
+
+
+def _with_headers_as(state: dict[Any, Any], tensors: bool) -> dict[Any, Any]:
+    """As a tuple, a header passes through untouched. It must be equal within a flat parameter."""
+
+    def convert(header: Any) -> Any:
+        if tensors:
+            return torch.tensor(header, device="cpu") if isinstance(header, tuple) else header
+        numbers = header.tolist()
+        numbers[record.SEAL_POSITION] = 0
+        return tuple(numbers)
+
+    return {
+        key: {**entry, record.HEADER: convert(entry[record.HEADER])}
+        if isinstance(entry, dict) and record.HEADER in entry
+        else entry
+        for key, entry in state.items()
+    }
+
+
+def _unflatten(original: Function, **arguments: Any) -> Any:
+    if optimizer_state.presence_with_hook() is None:
+        return original(**arguments)
+    given = arguments.pop("optim_state_dict")
+    inner, outer = optimizer_state.split(given["state"])
+    result = original(optim_state_dict={**given, "state": inner}, **arguments)
+    outer = _with_headers_as(outer, tensors=False)
+    ours = original(optim_state_dict={**given, "state": outer}, **arguments)
+    for name, entry in _with_headers_as(ours.get("state", {}), tensors=True).items():
+        result["state"][name] = {**result["state"].get(name, {}), **entry}
+    return result
+
+
+def _flatten(original: Function, given: Any, *args: Any, **kwargs: Any) -> Any:
+    if optimizer_state.presence_with_hook() is None:
+        return original(given, *args, **kwargs)
+    if given and "state" in given:
+        given = {**given, "state": _with_headers_as(given["state"], tensors=False)}
+    result = original(given, *args, **kwargs)
+    return {**result, "state": _with_headers_as(result["state"], tensors=True)}

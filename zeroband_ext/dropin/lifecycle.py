@@ -1,0 +1,81 @@
+"""Starts the island of a new default process group, and ends it at exit."""
+
+import atexit
+import dataclasses
+import itertools
+import os
+import secrets
+import socket
+
+import torch.distributed as dist
+
+from zeroband_ext import _network, _process
+from zeroband_ext._island import Island
+from zeroband_ext._ranks import Ranks
+from zeroband_ext._settings import Settings
+from zeroband_ext._values import Address
+from zeroband_ext.dropin import checkpoint, data, job, optimizer_state, steps
+
+_groups_made = itertools.count()
+
+
+def _private(store: dist.Store, generation: int) -> dist.Store:
+    """torchrun's store outlives both a restart and a destroyed group, and so do its keys."""
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"zeroband/{restarts}/{generation}", store)
+
+
+def _within_job(
+    settings: Settings, cut: job.Job, whole: Ranks
+) -> tuple[Settings, socket.socket | None]:
+    """The job's first rank offers a coordinator and a token, unless the user has set them."""
+    machines = whole.agree("init_process_group", _network.machine)
+    master = os.environ["MASTER_ADDR"]
+    spread = len(set(machines)) > 1
+    seed = None
+    if cut.rank == 0 and not settings.coordinator:
+        seed = _network.listen(_network.EVERYWHERE if spread else _network.LOOPBACK, 0)
+    port, token, prefix = whole.agree(
+        "init_process_group",
+        lambda: None,
+        lambda _: (seed and seed.getsockname()[1], secrets.token_hex(32), secrets.token_hex(3)),
+    )
+    name = f"island{cut.island}"
+    if settings.island or settings.coordinator:
+        name = f"{settings.island or prefix}-{cut.island}"
+    settings = dataclasses.replace(
+        settings, island=name, min_islands=settings.min_islands or cut.islands
+    )
+    if settings.port:  # Islands that share a machine must not share ports.
+        first = cut.island * cut.island_size
+        before = machines[:first].count(machines[cut.rank])
+        settings = dataclasses.replace(settings, port=settings.port + before)
+    if not settings.coordinator:
+        settings = dataclasses.replace(
+            settings,
+            coordinator=(Address(master if spread else _network.LOOPBACK, port),),
+            token=settings.token or (token if spread else ""),
+        )
+    return settings, seed
+
+
+def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
+    generation, seed = next(_groups_made), None
+    if (cut := job.cut_here()) and job.store is not None:
+        whole = Ranks(_private(job.store, generation), cut.rank, cut.size, settings.round_timeout)
+        settings, seed = _within_job(settings, cut, whole)
+    ranks = Ranks(_private(store, generation), rank, size, settings.round_timeout)
+    presence = _process.Presence(Island(settings, ranks, seed, dist.DistBackendError))
+    _process.presence = presence
+    os.environ[job.PARENT_VARIABLE] = str(os.getpid())
+    atexit.unregister(_end)
+    atexit.register(_end)
+    steps.install(presence)
+    optimizer_state.install()
+    checkpoint.install()
+    data.install()
+
+
+def _end() -> None:
+    if _process.presence is not None:
+        _process.presence.close()

@@ -1,0 +1,168 @@
+"""Puts the outer state into `optimizer.state_dict()`, and takes it out again at a load.
+
+It never enters `optimizer.state`, where torch would cast it and frameworks would move it.
+"""
+
+import functools
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zeroband_ext import _process
+from zeroband_ext._log import log
+from zeroband_ext._training import record
+from zeroband_ext._training.holdings import local_of
+from zeroband_ext._training.record import Entry
+from zeroband_ext.dropin import optimizers
+from zeroband_ext.dropin.patching import Function, wrap
+
+# Plain Adam cannot load an entry that has only our keys, so such entries lie apart, under this.
+APART = "zeroband"
+NO_OUTER_STATE = "the checkpoint has no outer state; going on from its weights, with fresh momentum"
+
+# Outer state that awaits the first step, by position: Accelerate replaces the parameter objects.
+_pending: "weakref.WeakKeyDictionary[Optimizer, dict[int, Entry]]" = weakref.WeakKeyDictionary()
+_stateless: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+_loading: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+
+
+def install() -> None:
+    forget_loaded()
+    _patch()
+
+
+@functools.cache
+def _patch() -> None:
+    wrap(Optimizer, "state_dict", _state_dict)
+    # The outermost method, because some subclasses copy the state before the base class sees it.
+    optimizers.on_each(lambda each: wrap(type(each), "load_state_dict", _load_state_dict))
+
+
+def presence_with_hook() -> _process.Presence | None:
+    presence = _process.presence
+    return None if presence is None or presence.explicit else presence
+
+
+def note_step(optimizer: Optimizer) -> None:
+    if not optimizer.state and optimizer not in _stateless:
+        if any(each.grad is not None for each in optimizers.parameters_of(optimizer)):
+            _stateless.add(optimizer)
+
+
+def _is_template(entry: Entry) -> bool:
+    return torch.equal(entry[record.HEADER].long(), record.encode(None))
+
+
+def loaded() -> dict[Tensor, Entry]:
+    found: dict[Tensor, Entry] = {}
+    for optimizer, entries in list(_pending.items()):
+        for position, parameter in enumerate(optimizers.parameters_of(optimizer)):
+            if position in entries and not _is_template(entries[position]):
+                found[parameter] = entries[position]
+    return found
+
+
+def forget_loaded() -> None:
+    _pending.clear()
+
+
+def _state_dict(original: Function, optimizer: Optimizer) -> Any:
+    result = original(optimizer)
+    presence = presence_with_hook()
+    if presence is None or not isinstance(result.get("state"), dict):
+        return result
+    trainer, waiting = presence.trainer, loaded()
+    inline = isinstance(optimizer, torch.optim.SGD) or optimizer in _stateless
+    keys = (key for group in result["param_groups"] for key in group["params"])
+    parameters = zip(keys, optimizers.parameters_of(optimizer), strict=True)
+    for position, (key, parameter) in enumerate(parameters):
+        inner = result["state"].get(key)
+        if trainer is not None and parameter in trainer.holdings:
+            if not (inner or trainer.holdings[parameter].local().numel() or _is_sharded(parameter)):
+                continue  # FSDP1 keeps no state on ranks that have none of a parameter.
+            entry = trainer.entry(parameter)
+        elif parameter in waiting:
+            entry = waiting[parameter]
+        elif parameter.requires_grad and (inner or inline):
+            entry = record.template(parameter, presence.island.settings)
+            if trainer is None:  # Like the inner state, it may be filled in place.
+                _pending.setdefault(optimizer, {})[position] = entry
+        else:
+            continue
+        if inner or inline:
+            result["state"][key] = {**(inner or {}), **entry}
+        else:
+            result.setdefault(APART, {})[key] = entry
+    return result
+
+
+def _is_sharded(parameter: Tensor) -> bool:
+    return local_of(parameter).shape != parameter.shape
+
+
+def split(state: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Entry]]:
+    """Separates the inner state from the outer, and leaves the argument as it is."""
+    inner, outer = {}, {}
+    for key, entry in state.items():
+        names = [str(name) for name in entry] if isinstance(entry, Mapping) else []
+        ours = {name: entry[name] for name in names if name.startswith(record.PREFIX)}
+        if not ours:
+            inner[key] = entry
+            continue
+        outer[key] = ours
+        if rest := {name: value for name, value in entry.items() if name not in ours}:
+            inner[key] = rest
+    return inner, outer
+
+
+def _load_state_dict(
+    original: Function, optimizer: Optimizer, state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    presence = _process.presence
+    standard = isinstance(state_dict, Mapping) and {"state", "param_groups"} <= state_dict.keys()
+    if presence is None or optimizer in _loading or not standard:
+        return original(optimizer, state_dict, *args, **kwargs)
+    inner, outer = split(state_dict["state"])
+    outer.update(state_dict.get(APART, {}))
+    keys = (key for group in state_dict["param_groups"] for key in group["params"])
+    entries = {
+        position: {k: v.cpu() for k, v in outer[key].items() if isinstance(v, Tensor)}
+        for position, key in enumerate(keys)
+        if isinstance(outer.get(key, {}).get(record.HEADER), Tensor)
+    }
+    index = record.index_in(entries.values())
+    stripped = {key: value for key, value in state_dict.items() if key != APART}
+    _loading.add(optimizer)
+    try:
+        result = original(optimizer, {**stripped, "state": inner}, *args, **kwargs)
+    finally:
+        _loading.discard(optimizer)
+    if presence.trainer is not None:
+        _note_late_load(presence, entries)
+        return result
+    _pending[optimizer] = entries
+    if index is not None and not presence.island.closed:
+        presence.island.claim_index(index)
+    elif inner and not entries:
+        log.info(NO_OUTER_STATE)
+    return result
+
+
+def _note_late_load(presence: _process.Presence, entries: dict[int, Entry]) -> None:
+    assert presence.trainer is not None
+    try:
+        saved = next(
+            filter(None, (record.decode(e[record.HEADER]) for e in entries.values())), None
+        )
+    except record.StaleError:
+        saved = None
+    if saved is not None and saved.id != presence.trainer.lineage["id"]:
+        log.warning(
+            "the outer state of round %d was loaded after training began, and is not used; to "
+            "roll a run back, restart it with a new ZEROBAND_RUN",
+            saved.round,
+        )
