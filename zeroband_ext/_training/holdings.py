@@ -42,6 +42,8 @@ class Holding:
     pieces: list[Piece]
     # Ranks that are known to hold the same global tensor, as replicas or as its other shards.
     partners: list[int] = field(default_factory=list)
+    # Ranks that tensor parallelism leaves with copies of it, unless their values say otherwise.
+    likely_partners: list[int] = field(default_factory=list)
 
     def local(self) -> Tensor:
         return local_of(self.parameter)
@@ -65,6 +67,10 @@ class FlatHolding(Holding):
     @property
     def whole(self) -> bool:
         return False
+
+
+def checksum(local: Tensor) -> int:
+    return int(local.float().contiguous().view(torch.int32).sum(dtype=torch.int64)) | 1
 
 
 def boxes_of(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[Extents, Extents]]:
@@ -117,9 +123,9 @@ def flat_holdings(fsdp: Any, names: Sequence[str]) -> Iterator[Holding]:
     starts = [info.offset_in_shard or 0 for info in flat._shard_param_infos]
     if flat._params is None:
         pieces = [piece for index, start in enumerate(starts) for piece in pieces_of(index, start)]
-        yield FlatHolding(flat, names[0], pieces, partners, flat)
+        yield FlatHolding(flat, names[0], pieces, partners, flat=flat)
         return
     for index, start in enumerate(starts):
         span = slice(start, start + (flat._shard_param_infos[index].numel_in_shard or 0))
         pieces = list(pieces_of(index, 0))
-        yield FlatHolding(flat._params[index], names[index], pieces, partners, flat, span)
+        yield FlatHolding(flat._params[index], names[index], pieces, partners, flat=flat, span=span)

@@ -42,7 +42,10 @@ class Journal:
         level = logging.DEBUG if quiet else logging.INFO
         if log.isEnabledFor(level):
             sent = island.bulletin()["bytes_sent"]
-            names = [printable(each["name"]) for each in outcome["contributors"]]
+            names = [
+                printable(each["name"]) + ("" if each["weight"] else " (no steps)")
+                for each in outcome["contributors"]
+            ]
             log.log(
                 level,
                 "round %d at step %d with %s: waited %.2f s, rank 0 sent %s",

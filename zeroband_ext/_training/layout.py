@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from zeroband_ext._training.holdings import Holding, Piece
+from torch import Tensor
+
+from zeroband_ext._training.holdings import Holding, Piece, checksum
 
 Json = dict[str, Any]
 CONDITION_MARK = "!"
@@ -23,12 +25,29 @@ class Slot:
     fragment: int
 
 
-def describe(holdings: Sequence[Holding]) -> list[Any]:
+def describe(holding: Holding, values: Tensor) -> list[Any]:
+    """`values` are those that true replicas have in common."""
+    guess = [holding.likely_partners, checksum(values) if holding.likely_partners else 0]
     return [
-        [piece.name, piece.shape, piece.offset, piece.size, holding.partners]
-        for holding in holdings
+        [piece.name, piece.shape, piece.offset, piece.size, holding.partners, *guess]
         for piece in holding.pieces
     ]
+
+
+def _ties(described: Sequence[list[Any]]) -> dict[str, dict[int, list[int]]]:
+    """For each name, the ranks that hold it, each with the ranks that hold the same tensor."""
+    checksums: dict[tuple[Any, ...], int] = {}
+    unequal = {
+        name
+        for pieces in described
+        for name, _, offset, *_, own in pieces
+        if checksums.setdefault((name, *offset), own) != own
+    }
+    ties: dict[str, dict[int, list[int]]] = defaultdict(dict)
+    for rank, pieces in enumerate(described):
+        for name, *_, partners, likely, _ in pieces:
+            ties[name][rank] = partners if name in unequal else partners + likely
+    return ties
 
 
 def _families(ties: dict[int, list[int]]) -> dict[int, int]:
@@ -59,17 +78,13 @@ def balance(volumes: Sequence[int], fragments: int) -> list[int]:
 
 def merge(described: Sequence[list[Any]], fragments: int, conditions: Sequence[str]) -> Json:
     """`conditions` say in words what else islands must have in common to train together."""
-    ties: dict[str, dict[int, list[int]]] = defaultdict(dict)
-    for rank, pieces in enumerate(described):
-        for name, *_, partners in pieces:
-            ties[name][rank] = partners
-    families = {name: _families(tied) for name, tied in ties.items()}
+    families = {name: _families(tied) for name, tied in _ties(described).items()}
     # Where unrelated ranks hold a tensor of one name, each is a parameter of its own.
     paired = {name for name, firsts in families.items() if len(set(firsts.values())) > 1}
     known = {CONDITION_MARK + condition: ("", [0]) for condition in conditions}
     holders: dict[str, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, pieces in enumerate(described):
-        for name, shape, offset, size, _ in pieces:
+        for name, shape, offset, size, *_ in pieces:
             label = f"{name}@rank{families[name][rank]}" if name in paired else name
             if known.setdefault(label, (name, shape))[1] != shape:
                 raise ValueError(f"the ranks of this island disagree on the shape of {name}")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from zeroband_ext._log import log
-from zeroband_ext._training.holdings import Holding, flat_holdings, holding_of
+from zeroband_ext._training.holdings import Holding, flat_holdings, holding_of, is_dtensor
 
 WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -81,6 +81,7 @@ class Models:
         own = {id(module) for root in self.roots for _, module in _walk(root, "", set())}
         self._sharded = [module for module in self._sharded if id(module) in own]
         self._note_replicas(modules, holdings)
+        self._note_tensor_parallelism(list(holdings.values()))
         self.trained = [holdings.pop(parameter) for parameter in parameters]
         self.frozen = list(holdings.values())
 
@@ -131,6 +132,19 @@ class Models:
                 for parameter in ddp._module_parameters:
                     if parameter in holdings:
                         holdings[parameter].partners = [*holdings[parameter].partners, first]
+
+    def _note_tensor_parallelism(self, holdings: list[Holding]) -> None:
+        """What a plan leaves alone is repeated along the mesh on which the rest is split."""
+        meshes: dict[Holding, Any] = {
+            each: each.parameter.device_mesh for each in holdings if is_dtensor(each.parameter)  # type: ignore[attr-defined]
+        }
+        if not meshes:
+            return
+        widest = max(meshes.values(), key=lambda mesh: mesh.size())
+        for holding in holdings:
+            # Beside FSDP, a plain tensor is one that it was told to ignore, such as an expert.
+            if meshes[holding].size() < widest.size() if holding in meshes else not self._sharded:
+                holding.likely_partners = [int(widest.mesh.min())]
 
     def reshard(self) -> None:
         """After a forward with no backward, FSDP keeps gathered weights and would miss a write."""

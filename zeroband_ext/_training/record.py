@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zeroband_ext._settings import Settings
-from zeroband_ext._training.holdings import Holding, is_dtensor, local_of
+from zeroband_ext._training.holdings import Holding, checksum, is_dtensor, local_of
 
 PREFIX = "zeroband_"
 HEADER, ANCHOR, MOMENTUM, SENT = (PREFIX + key for key in ("header", "anchor", "momentum", "sent"))
@@ -90,7 +90,7 @@ def seal_of(holding: Holding) -> int:
     """A checksum of the weights; 0 for a shard, because ranks cannot consult during a save."""
     if not holding.whole or is_dtensor(holding.parameter):
         return 0
-    return int(holding.local().float().contiguous().view(torch.int32).sum(dtype=torch.int64)) | 1
+    return checksum(holding.local())
 
 
 def blank_like(parameter: Tensor, count: int | None = None) -> Tensor:

@@ -120,7 +120,12 @@ class Trainer(abc.ABC):
         def describe() -> list[Any]:
             self.models = Models(parameters, names or {})
             _check_dtypes(self.models.trained)
-            return layout.describe(self.models.trained)
+            described = []
+            for holding in self.models.trained:
+                anchor = saved.get(holding.parameter, {}).get(record.ANCHOR)
+                values = holding.local() if anchor is None else local_of(anchor)
+                described += layout.describe(holding, values)
+            return described
 
         self._merged = ranks.agree(
             MOMENT,

@@ -1,0 +1,40 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+for _name in [name for name in os.environ if name.startswith("ZEROBAND_")]:
+    del os.environ[_name]
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+from tests.support.cluster import Cluster  # noqa: E402
+from tests.support.namespaces import Network  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    made = Cluster(tmp_path)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def network():
+    made = Network()
+    yield made
+    made.close()
+
+
+@pytest.fixture(scope="session")
+def torch_layer():
+    """Built ahead, so that no test's deadline has a compiler in it."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from zeroband_ext import _torch_layer
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(_torch_layer.build, _torch_layer.PARTS))

@@ -1,0 +1,75 @@
+"""A small model and its data. Sizes are odd, so that shards come out uneven or empty."""
+
+import zlib
+
+import torch
+from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+ROWS = 12
+WIDTH = 7
+HIDDEN = 12
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+
+    def forward(self, x):
+        return self.down(torch.tanh(self.up(self.norm(x))))
+
+
+class Model(nn.Module):
+    def __init__(self, ballast=0):
+        super().__init__()
+        self.first, self.second, self.head = Block(), Block(), nn.Linear(WIDTH, 1)
+        # It makes rounds as large as a test needs.
+        self.ballast = nn.Parameter(torch.randn(ballast)) if ballast else None
+
+    def forward(self, x):
+        y = self.head(self.second(self.first(x)))
+        return y if self.ballast is None else y + self.ballast.square().mean() / 10
+
+
+def model(seed=0, ballast=0):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return Model(ballast)
+
+
+def batch(island, step):
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{island} {step}".encode()))
+    x = torch.randn(ROWS, 2, WIDTH, generator=generator)
+    return x, x.sum(-1, keepdim=True).sin()
+
+
+def loss(output, target):
+    return nn.functional.mse_loss(output.float(), target)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.05)
+
+
+def adam(parameters):
+    # A large epsilon keeps it from magnifying rounding errors.
+    return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3)
+
+
+def zero(parameters):
+    return ZeroRedundancyOptimizer(list(parameters), torch.optim.AdamW, lr=0.01, eps=1e-3)
+
+
+def weights_of(module):
+    return {name: each.detach().clone() for name, each in module.named_parameters()}
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def assert_identical(first, *others):
+    for other in others:
+        assert_close(other, first, 0)

@@ -1,0 +1,165 @@
+"""Addressing and partitions, between network namespaces."""
+
+import re
+import select
+import socket
+import subprocess
+import time
+
+import pytest
+
+from tests.support import layouts, reference, toy
+from tests.support.cluster import RankError, eventually, free_port, together
+from tests.support.script import Script
+from tests.support.story import BALLAST, HEARTBEAT, check
+
+TOKEN = "correct horse battery staple"
+
+
+@pytest.fixture
+def site(cluster, network):
+    cluster.settings |= {
+        "coordinator": "10.77.0.1:29700",
+        "token": TOKEN,
+        "heartbeat_timeout": HEARTBEAT,
+    }
+
+    def start(name, number, ranks=1, **settings):
+        return cluster.island(name, ranks, namespaces=[network.host(number)], **settings)
+
+    return start
+
+
+def train(islands, layout=layouts.plain, rounds=2):
+    together(islands, Script.join, layout, ballast=BALLAST)
+    together(islands, Script.rounds, rounds)
+    check(islands, ["".join(island.name for island in islands)] * rounds)
+
+
+def test_ipv6(site):
+    train([site("a", 1, coordinator="[fd77::1]:29700"), site("b", 2, coordinator="[fd77::1]:29700")])
+
+
+def test_host_names_and_several_coordinators(cluster):
+    seeds = f"localhost:{free_port()} , tcp://localhost:{free_port()}"
+    train(cluster.islands("abc", coordinator=seeds, token=TOKEN))
+
+
+def test_any_members_address_leads_to_the_run(site):
+    a, b = site("a", 1, min_islands=3), site("b", 2, port=4000)
+    together([a, b], Script.status)
+    train([a, b, site("c", 3, coordinator="10.77.0.2:4000")])
+
+
+def test_islands_that_can_only_dial_out(site, network):
+    network.dial_out_only(2)
+    islands = [site("a", 1, 2, min_islands=3), site("b", 2, 2), site("c", 3, 2, advertise="none")]
+    train(islands, layouts.fsdp2)
+
+
+def test_a_firewall_with_mapped_ports(site, network):
+    network.dial_out_only(2)
+    network.drop(1, "iifname eth0 ct state new tcp dport != { 29700, 5000, 5001 }")
+    for outer, inner in ((7000, 5000), (7001, 5001)):
+        network.rule(1, "nat hook prerouting priority -100", f"tcp dport {outer} redirect to :{inner}")
+    train([site("a", 1, 2, port=5000, advertise="10.77.0.1:7000"), site("b", 2, 2)], layouts.fsdp2)
+
+
+def test_an_island_of_two_nodes(site, cluster, network):
+    environment = {"MASTER_ADDR": "10.77.0.2", "GLOO_SOCKET_IFNAME": "eth0"}
+    nodes = [network.host(2), network.host(3)]
+    train([site("a", 1), cluster.island("b", 2, namespaces=nodes, environment=environment)], layouts.ddp)
+
+
+def test_without_a_token_only_loopback_is_used(site, network):
+    with pytest.raises(RankError, match="without a token only loopback is used"):
+        site("a", 1, token=None).do(Script.status)
+    site("a", 1, token=None, coordinator="localhost:29700").do(Script.status)
+    listening = subprocess.check_output(["ss", "-N", network.host(1), "-Hltn"], text=True)
+    assert set(re.findall(r"(\S+):\d+ ", listening)) == {"127.0.0.1"}
+
+
+def test_insecure_allows_a_trusted_network(site):
+    train([site(name, number, token=None, insecure=1) for number, name in enumerate("ab", 1)])
+
+
+def test_nothing_readable_crosses_the_network(site, cluster, network):
+    def listen(script):
+        script.tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+        script.tap.bind(("eth0", 0))
+
+    def overheard(script):
+        packets = []
+        while select.select([script.tap], [], [], 0)[0]:
+            packets.append(script.tap.recv(1 << 17))
+        return b"".join(packets)
+
+    tap = cluster.launch("tap", namespaces=[network.host(1)])
+    tap.do(listen)
+    train([site("a", 1, run="plaintext-run"), site("b", 2, run="plaintext-run")])
+    heard = tap.do(overheard)
+    assert b"ZBND" in heard and len(heard) > 10_000
+    assert not any(word in heard for word in (b"plaintext-run", b"ballast", TOKEN.encode()))
+
+
+def test_two_islands_that_cannot_reach_each_other_do_not_stall_the_run(site, network):
+    network.split([2], [3])
+    train([site("a", 1, min_islands=3), site("b", 2), site("c", 3)])
+
+
+def test_an_address_that_cannot_be_reached_is_named(site, cluster, network):
+    network.split([2], [3])
+    a = site("a", 2, min_islands=1)
+    host = site("host", 1, min_islands=1)  # It has no model, so it only coordinates.
+    together([host, a], Script.status)
+    a.do(Script.join, ballast=BALLAST)
+    b = site("b", 3, round_timeout=3)
+    with pytest.raises(RankError, match=r"a link to a \(10.77.0.2:\d+\)"):
+        b.do(Script.join, seed=1, ballast=BALLAST)
+    a.do(Script.rounds)
+    check([a], ["a"])
+
+
+def test_a_split_of_two_and_two_heals_and_most_work_wins(site, network):
+    a, b, c, d = islands = [site(n, i, min_islands=4) for i, n in enumerate("abcd", 1)]
+    train(islands, rounds=1)
+    network.split([1, 2], [3, 4])
+    sides = [i.start(Script.rounds, rounds) for i, rounds in zip(islands, (1, 1, 3, 3), strict=True)]
+    toy.assert_close(sides[0].result(), reference.diloco(["abcd", "ab"], ballast=BALLAST))
+    check([c, d], ["abcd", "cd", "cd", "cd"])
+    network.heal()
+    eventually(lambda: all(len(s.islands) == 4 for s in together(islands, Script.status)), "a merge")
+
+    def until_all_are_in(script):
+        while sorted(script.last_round()) != list("abcd"):
+            script.rounds()
+            time.sleep(0.02)
+
+    together(islands, until_all_are_in)
+    assert check([c, d, a, b])[-1] == "abcd"
+    assert "fallen out of step" in a.log and "fallen out of step" in b.log
+
+
+def test_a_download_slower_than_three_rounds_survives_its_donor(site, network):
+    a, b = islands = [site("a", 1, codec="int8"), site("b", 2, codec="int8")]
+    together(islands, Script.join, ballast=BALLAST)
+    together(islands, Script.rounds)
+    network.host(3)
+    network.throttle(3, "12mbit")
+    c = site("c", 3, codec="int8")
+    c.start(Script.join, seed=1, ballast=BALLAST)
+    sent = lambda: sum(s.bytes_sent for s in together(islands, Script.status))  # noqa: E731
+    before = sent()
+    eventually(lambda: sent() > before + 500_000, "the download to begin")
+    together(islands, Script.rounds, 3)
+    assert not c.queue[-1].done()
+    b.kill()
+
+    def at_a_pace_that_the_link_can_follow(script):
+        while "c (no steps)" not in script.last_round():
+            time.sleep(0.5)
+            script.rounds()
+
+    a.do(at_a_pace_that_the_link_can_follow)
+    toy.assert_identical(*together([a, c], Script.rounds))
+    assert a.do(Script.last_round) == ["a", "c"]
