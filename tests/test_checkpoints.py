@@ -1,103 +1,14 @@
 """The outer state in a script's own checkpoints."""
 
+from functools import partial
+
 import pytest
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_state_dict,
-    set_state_dict,
-)
 
 from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, together
 from tests.support.script import Script
-
-
-class Pickled:
-    """Rank 0 saves with torch.save."""
-
-    def save(self, script, path):
-        weights = script.weights()
-        if hasattr(script.optimizer, "consolidate_state_dict"):
-            script.optimizer.consolidate_state_dict()
-        if script.rank == 0:
-            torch.save({"model": weights, "optimizer": script.optimizer.state_dict()}, path)
-        dist.barrier()
-
-    def load(self, script, path):
-        saved = torch.load(path, weights_only=True)
-        getattr(script.model, "module", script.model).load_state_dict(saved["model"])
-        script.optimizer.load_state_dict(saved["optimizer"])
-
-
-class Distributed:
-    def __init__(self, **options):
-        self.options = StateDictOptions(**options)
-
-    def get(self, script):
-        model, optimizer = get_state_dict(script.model, script.optimizer, options=self.options)
-        return {"model": model, "optimizer": optimizer}
-
-    def set(self, script, state):
-        set_state_dict(
-            script.model,
-            script.optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-            options=self.options,
-        )
-
-    def save(self, script, path):
-        dcp.save(self.get(script), checkpoint_id=path)
-
-    def load(self, script, path):
-        dcp.load(state := self.get(script), checkpoint_id=path)
-        self.set(script, state)
-
-
-class Asynchronous(Distributed):
-    def save(self, script, path):
-        group = dist.new_group(backend="gloo")
-        script.saving = dcp.async_save(self.get(script), checkpoint_id=path, process_group=group)
-
-
-class Full(Distributed):
-    def __init__(self):
-        super().__init__(full_state_dict=True)
-
-    def save(self, script, path):
-        state = self.get(script)
-        if script.rank == 0:
-            torch.save(state, path)
-        dist.barrier()
-
-    def load(self, script, path):
-        self.set(script, torch.load(path, weights_only=True))
-
-
-class InPlace:
-    """Hands the optimizer's own state to dcp.load, and never calls load_state_dict."""
-
-    def get(self, script):
-        get_state_dict(script.model, script.optimizer)
-        return {"model": script.model.state_dict(), "state": script.optimizer.state_dict()["state"]}
-
-    def save(self, script, path):
-        dcp.save(self.get(script), checkpoint_id=path)
-
-    def load(self, script, path):
-        dcp.load(self.get(script), checkpoint_id=path)
-
-
-def save(script, method, folder, name=None):
-    method.save(script, folder / (name or script.name))
-
-
-def resume(script, method, folder, steps, name=None):
-    method.load(script, folder / (name or script.name))
-    script.steps = steps
+from tests.support.checkpointing import Asynchronous, Distributed, Full, InPlace, Pickled, resume, save
 
 
 def finish(script, steps):
@@ -120,9 +31,9 @@ EXACT = {
     "flattened-sgd": (layouts.ddp, 1, FLATTENED, {"inner": toy.sgd}, {}),
     "full": (layouts.fsdp2, 2, Full(), {}, {}),
     "in-place": (layouts.fsdp2, 2, InPlace(), {}, {}),
-    "fsdp1": (layouts.fsdp1, 2, Distributed(), {}, {}),
+    "fsdp1": (layouts.fsdp1_mesh, 2, Distributed(), {}, {}),
     "fsdp1-full": (layouts.fsdp1, 2, Full(), {}, {}),
-    "fsdp1-original-bf16": (layouts.fsdp1_original, 3, Distributed(), {"dtype": torch.bfloat16}, {}),
+    "fsdp1-original-bf16": (partial(layouts.fsdp1_mesh, use_orig_params=True), 3, Distributed(), {"dtype": torch.bfloat16}, {}),
     "in-flight": (layouts.fsdp2, 2, Distributed(), {}, STREAMING),
     "in-flight-bf16": (layouts.ddp, 1, Pickled(), {"dtype": torch.bfloat16}, STREAMING),
     "ddp-mode": (layouts.fsdp2, 2, Distributed(), {}, {"mode": "ddp"}),
@@ -162,7 +73,7 @@ def saved_run(cluster, steps, method=None, layout=layouts.plain, ranks=1):
 
 
 @pytest.mark.parametrize(
-    ("layout", "ranks"), [(layouts.ddp, 2), (layouts.fsdp_tp, 4), (layouts.fsdp1, 2)]
+    ("layout", "ranks"), [(layouts.ddp, 2), (layouts.fsdp_tp, 4), (layouts.fsdp1_mesh, 2)]
 )
 def test_resuming_with_another_sharding(cluster, layout, ranks):
     saved_run(cluster, 7, Distributed(), layouts.fsdp2, 3)

@@ -75,6 +75,11 @@ def fsdp1_original(model):
     return fsdp1(model, use_orig_params=True)
 
 
+def fsdp1_mesh(model, **options):
+    """Without a mesh, torch cannot load a sharded state in which some rank has an empty shard."""
+    return fsdp1(model, device_mesh=_mesh(model, "shard"), **options)
+
+
 def fsdp1_hybrid(model):
     mesh = _mesh(model, "replica", "shard", shard=2)
     return fsdp1(model, device_mesh=mesh, sharding_strategy=ShardingStrategy.HYBRID_SHARD)

@@ -87,6 +87,12 @@ class Script:
             time.sleep(0.02)
         return self.status().round
 
+    def agree(self, value):
+        """Rank 0's."""
+        box = [value]
+        dist.broadcast_object_list(box)
+        return box[0]
+
     def sync(self):
         zeroband_ext.sync()
 

@@ -62,6 +62,22 @@ def zero(parameters):
     return ZeroRedundancyOptimizer(list(parameters), torch.optim.AdamW, lr=0.01, eps=1e-3)
 
 
+class Pair:
+    """Two optimizers that a script steps one after the other."""
+
+    def __init__(self, parameters):
+        parameters = list(parameters)
+        self.parts = [sgd(parameters[:3]), sgd(parameters[3:])]
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+    def zero_grad(self):
+        for part in self.parts:
+            part.zero_grad()
+
+
 def weights_of(module):
     return {name: each.detach().clone() for name, each in module.named_parameters()}
 

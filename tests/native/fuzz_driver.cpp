@@ -1,0 +1,57 @@
+// Drives the fuzz target without libFuzzer.
+//   fuzz COUNT           runs that many seeded mutations of well-formed inputs
+//   fuzz corpus FOLDER   writes those inputs, for libFuzzer to start from
+#include <array>
+#include <cstdint>
+#include <fstream>
+#include <iostream>
+#include <random>
+#include <string>
+#include <vector>
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size);
+
+namespace zeroband {
+
+std::vector<std::string> fuzz_seeds();
+
+namespace {
+
+void mutate(std::string& input, std::mt19937_64& dice) {
+  static constexpr std::array kNumbers{"0", "-1", "7", "2147483647", "4294967295",
+                                       "18446744073709551615", "1e308", "null", "[]"};
+  const size_t at = 1 + (dice() % input.size());
+  const size_t digit = input.find_first_of("0123456789", at);
+  if (dice() % 4 != 0 && digit != std::string::npos) {
+    const size_t length = input.find_first_not_of("0123456789", digit) - digit;
+    input.replace(digit, length, kNumbers.at(dice() % kNumbers.size()));
+  } else {
+    input.replace(at, dice() % 3, dice() % 3, static_cast<char>(dice()));
+  }
+}
+
+void run(const std::vector<std::string>& words) {
+  const auto seeds = fuzz_seeds();
+  if (words.at(0) == "corpus") {
+    for (const std::string& seed : seeds) std::ofstream(words.at(1) + "/" + seed[0]) << seed;
+    return;
+  }
+  for (uint64_t seed = 0; seed < std::stoull(words[0]); ++seed) {
+    std::mt19937_64 dice(seed);
+    std::string input = seeds[seed % seeds.size()];
+    for (uint64_t changes = 1 + (dice() % 4); changes > 0; --changes) mutate(input, dice);
+    LLVMFuzzerTestOneInput(reinterpret_cast<const uint8_t*>(input.data()), input.size());
+  }
+  std::cout << words[0] << " inputs passed\n";
+}
+
+}  // namespace
+}  // namespace zeroband
+
+int main(int count, char** words) try {
+  zeroband::run({words + 1, words + count});
+  return 0;
+} catch (const std::exception& error) {
+  std::cout << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,111 @@
+// Seeded properties of tiles and slices.
+#include <boost/core/lightweight_test.hpp>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "plan/slices.h"
+#include "plan/tiling.h"
+
+namespace zeroband {
+namespace {
+
+using Dice = std::mt19937_64;
+
+// Each parameter is cut along one dimension, and each cut is held by two ranks or by one.
+Layout random_layout(const Model& model, Dice& dice) {
+  const auto cuts = static_cast<uint32_t>(1 + (dice() % 4));
+  const auto copies = static_cast<uint32_t>(1 + (dice() % 2));
+  Layout layout{.ranks = cuts * copies};
+  for (uint32_t cut = 0; cut < cuts; ++cut) {
+    layout.groups.push_back(copies == 1 ? std::vector{cut} : std::vector{cut, cut + cuts});
+  }
+  for (uint32_t index = 0; index < model.size(); ++index) {
+    const auto& shape = model[index].shape;
+    const size_t along = dice() % shape.size();
+    for (uint32_t cut = 0; cut < cuts; ++cut) {
+      Box box{std::vector<int64_t>(shape.size()), shape};
+      box.offset[along] = shape[along] * cut / cuts;
+      box.size[along] = (shape[along] * (cut + 1) / cuts) - box.offset[along];
+      if (box.size[along] > 0) layout.shards.push_back({index, box, cut});
+    }
+  }
+  return layout;
+}
+
+// For each chunk, which value of which parameter lies at each of its positions.
+using Contents = std::map<uint32_t, std::vector<std::pair<uint32_t, uint64_t>>>;
+
+Contents contents_sent(const Model& model, const std::map<uint64_t, Layout>& layouts, uint64_t own) {
+  Contents contents;
+  for (uint32_t rank = 0; rank < layouts.at(own).ranks; ++rank) {
+    const Tiling tiling(model, layouts, own, rank);
+    const auto shards = shards_of(layouts.at(own), rank);
+    for (const Chunk& chunk : tiling.chunks()) {
+      if (tiling.holder(chunk, own) != rank) continue;
+      BOOST_TEST(!contents.contains(chunk.id) && chunk.count <= kChunkValues);
+      for (const Piece& piece : chunk.pieces) {
+        for (const Stretch& stretch : tiling.stretches(piece)) {
+          for (size_t i = 0; i < stretch.count; ++i) {
+            contents[chunk.id].emplace_back(shards[stretch.shard].parameter, stretch.in_parameter + i);
+          }
+        }
+      }
+    }
+  }
+  return contents;
+}
+
+void each_value_leaves_each_island_once_and_in_the_same_place(Dice& dice) {
+  Model model;
+  size_t values = 0;
+  for (char name = 'a'; name < 'e'; ++name) {
+    std::vector<int64_t> shape(1 + (dice() % 3));
+    for (int64_t& extent : shape) extent = static_cast<int64_t>(1 + (dice() % 50));
+    values += Box{{}, shape}.volume();
+    model.push_back({{name}, shape, static_cast<uint32_t>(dice() % 2)});
+  }
+  std::map<uint64_t, Layout> layouts;
+  for (uint64_t id = 0; id < 3; ++id) validate(model, layouts[id] = random_layout(model, dice));
+  const Contents first = contents_sent(model, layouts, 0);
+  BOOST_TEST(first == contents_sent(model, layouts, 1) && first == contents_sent(model, layouts, 2));
+  std::vector<std::pair<uint32_t, uint64_t>> all;
+  for (const auto& [id, chunk] : first) all.insert(all.end(), chunk.begin(), chunk.end());
+  std::ranges::sort(all);
+  BOOST_TEST(all.size() == values && std::ranges::adjacent_find(all) == all.end());
+}
+
+void no_other_shares_are_faster(Dice& dice) {
+  std::vector<Uplink> uplinks(3 + (dice() % 5));
+  for (Uplink& uplink : uplinks) uplink = {dice() % 4 != 0, static_cast<double>(1 + (dice() % 50))};
+  uplinks[0].may_own = true;
+  const auto best = balance_shares(uplinks);
+  BOOST_TEST(std::abs(std::accumulate(best.begin(), best.end(), 0.0) - 1) < 1e-9);
+  std::vector<double> owned(best.size());
+  for (uint32_t chunk = 0; chunk < 1000; ++chunk) owned[owner_of(chunk, best)] += 0.001;
+  for (size_t to = 0; to < best.size(); ++to) {
+    BOOST_TEST(std::abs(owned[to] - best[to]) < 0.01 && (uplinks[to].may_own || owned[to] == 0));
+    for (size_t from = 0; uplinks[to].may_own && from < best.size(); ++from) {
+      auto other = best;
+      other[from] -= best[from] / 10;
+      other[to] += best[from] / 10;
+      BOOST_TEST(slowest_time(uplinks, other) > slowest_time(uplinks, best) - 1e-9);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace zeroband
+
+int main() try {
+  for (uint64_t seed = 0; seed < 100 && boost::detail::test_errors() == 0; ++seed) {
+    std::cout << "seed " << seed << '\n';
+    zeroband::Dice dice(seed);
+    zeroband::each_value_leaves_each_island_once_and_in_the_same_place(dice);
+    zeroband::no_other_shares_are_faster(dice);
+  }
+  return boost::report_errors();
+} catch (const std::exception& error) {
+  std::cout << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,84 @@
+"""Properties of the pure parts of the Python layer."""
+
+import math
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from zeroband_ext._settings import Settings
+from zeroband_ext._training import holdings, layout, record, schedule, staging
+from zeroband_ext._values import Period
+from zeroband_ext.cli import advice
+from zeroband_ext.cli.run import divide_gpus
+
+shapes = st.lists(st.integers(1, 5), min_size=1, max_size=4)
+
+
+@given(shapes, st.data())
+def test_the_boxes_of_a_range_hold_it_in_order_and_their_digests_add_up(shape, data):
+    whole = torch.arange(float(math.prod(shape))).view(shape)
+    cut = data.draw(st.integers(0, whole.numel()))
+    found, digests = [], 0
+    for begin, end in ((0, cut), (cut, whole.numel())):
+        for offset, size in holdings.boxes_of(shape, begin, end):
+            box = whole[tuple(slice(a, a + n) for a, n in zip(offset, size, strict=True))].flatten()
+            found += box.tolist()
+            digests += staging.digest(box, holdings.Piece("", shape, offset, size, 0))
+    assert found == whole.flatten().tolist()
+    assert digests % 2**64 == staging.digest(whole, holdings.holding_of(whole, "").pieces[0])
+
+
+@given(st.lists(st.integers(1, 1000), min_size=8), st.integers(1, 8))
+def test_fragments_differ_by_at_most_one_parameter(volumes, fragments):
+    loads = [0] * fragments
+    for volume, fragment in zip(volumes, layout.balance(volumes, fragments), strict=True):
+        loads[fragment] += volume
+    assert min(loads) > 0 and max(loads) - min(loads) <= max(volumes)
+
+
+@given(st.integers(1, 64), st.integers(0, 200), st.integers(0, 100))
+def test_each_fragment_goes_every_h_steps(fragments, extra, first):
+    settings = Settings(sync_every=Period(fragments + extra), fragments=fragments)
+    gaps = [schedule.gap_before(first + turn, settings) for turn in range(fragments)]
+    assert sum(gaps) == fragments + extra and max(gaps) - min(gaps) <= 1
+
+
+@given(st.lists(st.floats(0.01, 20), min_size=2, max_size=6), st.floats(1, 600))
+def test_at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(paces, seconds):
+    settings = Settings(sync_every=Period(seconds=seconds))
+    times = [pace * schedule.paced_gap(pace, paces, settings) for pace in paces]
+    assert max(times) - min(times) <= max(paces)
+    assert abs(max(times) - seconds) <= 1.5 * max(paces)
+
+
+@given(
+    st.lists(st.integers(1, 2**64 - 1), min_size=14, max_size=14),
+    st.lists(st.integers(0, 2**40), min_size=1, max_size=64),
+)
+def test_a_header_comes_back_as_it_was(numbers, sent_at):
+    saved = record.Record(*numbers, tuple(sent_at))
+    assert record.decode(record.encode(saved)) == saved
+
+
+def test_the_header_of_format_version_1():
+    numbers = [1, 0x5A45524F42414E45, 0, 1, -2, 3, 1001, 5, 6, 2, 1, 9, 8, 30, 0, 0, 0, 1, 8]
+    saved = record.decode(torch.tensor(numbers + [0] * (96 - len(numbers))))
+    assert vars(saved) == {
+        **{"mode": 1, "id": 2**64 - 2, "history": 3, "round": 1001, "work": 5, "step": 6},
+        **{"islands": 2, "index": 1, "steps": 9, "round_at": 8, "gap": 30, "flying": 0},
+        **{"flight_weight": 0, "flight_steps": 0, "sent_at": (8,)},
+    }
+
+
+@given(st.floats(1e5, 1e11), st.floats(0.01, 30), st.floats(1e6, 1e10), st.floats(0, 0.4))
+def test_advice_is_valid_and_hides_the_link(parameters, step, rate, round_trip):
+    given_ = advice.advise(parameters, step, rate, round_trip)
+    Settings(sync_every=Period(given_.sync_every), fragments=given_.fragments, overlap=given_.overlap)
+    hidden = given_.fragments * given_.overlap * step
+    assert given_.round_seconds - hidden <= 0.02 * given_.sync_every * step
+
+
+def test_gpus_are_divided_among_islands():
+    assert divide_gpus(list("01234"), 2) == ["0,1", "2,3"]
+    assert divide_gpus(["GPU-a", "GPU-b"], 3) == ["GPU-a", "GPU-b", "GPU-a"]
