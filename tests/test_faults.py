@@ -19,13 +19,15 @@ def begin_round(island, until_fraction=0):
     """Returns once the island is in the next round, and holds that much of its result."""
 
     def watch(script):
+        step = script.steps + 3
+
         def mark():
             bulletin = _process.presence.island.bulletin
             eventually(lambda: (b := bulletin())["busy"] and b["fraction"] >= until_fraction, "it")
-            print(f"in round at {script.steps}", flush=True)
+            print(f"in round at {step}", flush=True)
 
         threading.Thread(target=mark, daemon=True).start()
-        return script.steps + 3
+        return step
 
     step = island.do(watch)
     pending = island.start(Script.rounds)

@@ -158,6 +158,7 @@ class Island:
             if status == _core.TicketStatus.needs_snapshot and snapshot is not None:
                 self.core.provide_snapshot(ticket, snapshot())
         self.seconds_waiting += time.monotonic() - began
+        self._reporter.log_events()  # Ahead of the line about the round that they led to.
         outcome: Json = json.loads(ticket.outcome())
         if outcome["error"]:
             raise self.failure(outcome["error"])

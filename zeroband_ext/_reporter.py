@@ -37,9 +37,9 @@ class Reporter:
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join()
-        self._log_events()
+        self.log_events()
 
-    def _log_events(self) -> None:
+    def log_events(self) -> None:
         for event in self._take_events():
             alarming = any(word in event for word in ALARMING)
             (log.warning if alarming else log.info)("%s", printable(event))
@@ -47,7 +47,7 @@ class Reporter:
     def _run(self) -> None:
         wait, since, next_line = None, 0.0, 0.0
         while not self._stopped.wait(POLL_SECONDS):
-            self._log_events()
+            self.log_events()
             bulletin = self._bulletin()
             busy = bulletin["busy"] or self._waiting
             current = bulletin["operations"] if busy else None

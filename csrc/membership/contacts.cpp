@@ -37,7 +37,7 @@ void Node::learn(const std::string& address, bool urgent) {
   Contact& contact = contacts_[address];
   contact.learned = now_;
   contact.dead_since.reset();
-  if (urgent) contact.probed = std::min(contact.probed, now_ - kProbePeriod + kEagerProbePeriod);
+  contact.urgent = contact.urgent || urgent;
 }
 
 std::optional<std::string> Node::probed_over(ConnectionId connection) const {
@@ -62,10 +62,11 @@ void Node::probe() {
       on_probe_lost(address, Loss::closed, "no answer");
     }
     const Time period = contact.dead_since && !contact.seed ? kDeadProbePeriod
-                        : eager                             ? kEagerProbePeriod
+                        : eager || contact.urgent ? kEagerProbePeriod
                                                             : kProbePeriod;
     if (contact.connection != 0 || now_ - contact.probed < period) continue;
     contact.probed = now_;
+    contact.urgent = false;
     if (coordinator_ && coordinator_->seats(address)) continue;
     contact.connection = dial(address);
     send(contact.connection,

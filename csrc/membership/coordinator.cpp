@@ -110,7 +110,7 @@ void Coordinator::seat(ConnectionId connection, Hello hello) {
                 [&](const auto& entry) { return entry.second.peer.name == seat->name(); });
   std::erase(departed_, seat->profile.id);
   // A new coordinator gathers the group of the first running island that reaches it.
-  if (!group_.started && seat->report.active) {
+  if (!group_.started && (seat->report.active || seat->report.live)) {
     for (const Peer& peer : seat->peers) await(peer, Time(seat->profile.heartbeat_timeout_ms));
   }
 }

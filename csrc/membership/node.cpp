@@ -163,10 +163,13 @@ void Node::on_view(View view) {
     learn(view.host.address, false);
   }
   peers_.clear();
+  // An island that is out of step may be left with only others like it.
+  const Place* own = view.find(config_.self.id);
+  const bool active = own != nullptr && own->role == Role::active;
   for (const Place& place : view.places) {
     if (place.id == config_.self.id || place.addresses.empty()) continue;
     learn(place.addresses.front(), false);
-    if (place.role == Role::active) {
+    if (place.role == Role::active || !active) {
       peers_.push_back({place.id, place.name, place.addresses.front(),
                         place.accepts || place.id == view.host.id});
     }

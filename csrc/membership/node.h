@@ -71,6 +71,7 @@ class Node {
   };
   struct Contact {
     bool seed = false;
+    bool urgent = false;
     Time learned{};
     Time probed = Time::min() / 2;
     ConnectionId connection = 0;

@@ -99,10 +99,10 @@ void no_other_shares_are_faster(Dice& dice) {
 
 int main() try {
   for (uint64_t seed = 0; seed < 100 && boost::detail::test_errors() == 0; ++seed) {
-    std::cout << "seed " << seed << '\n';
     zeroband::Dice dice(seed);
     zeroband::each_value_leaves_each_island_once_and_in_the_same_place(dice);
     zeroband::no_other_shares_are_faster(dice);
+    if (boost::detail::test_errors() != 0) std::cout << "FAILED with seed " << seed << '\n';
   }
   return boost::report_errors();
 } catch (const std::exception& error) {

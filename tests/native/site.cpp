@@ -243,7 +243,7 @@ void Site::on_finish(const Outcome& outcome) {
   operation.reset();
   fetch.reset();
   start_ = {};
-  training_until = world_.now + Time(world_.random(250));
+  training_until = world_.now + Time(1 + world_.random(250));
 }
 
 }  // namespace zeroband::simulation
