@@ -297,10 +297,12 @@ def test_an_outlier_is_clipped_and_named(cluster):
 
 
 def test_a_corrupt_anchor_is_repaired_and_reported(cluster):
-    a, _, c = islands = start(cluster, "abc")
+    a, b, c = islands = start(cluster, "abc")
     c.do(lambda _: _process.presence.trainer._momentum[1000:1001].add_(1e-3) is None)
-    together(islands, Script.rounds, 2)
-    check(islands, ["abc", "ab", "abc"])
+    c.start(Script.rounds)
+    repaired = together([a, b], Script.until_joined_by, "c")[0]
+    together(islands, Script.rounds_until, repaired + 1)
+    check(islands, ["abc", *["ab"] * (repaired - 1), "abc"])
     a.await_log("the digest of c differs")
 
 

@@ -50,7 +50,7 @@ void screen_models(Group& group) {
       });
   for (Seat* seat : offering) {
     // A live island with another model has added parameters, and waits for the rest to do so.
-    if (seat->report.live) continue;
+    if (seat->report.live || seat->let_in) continue;
     const Lineage& own = seat->report.state;
     if (seat->model != reference->model) {
       seat->refusal =
@@ -129,13 +129,14 @@ void assign_indices(Group& group) {
   // Indices in use for training come first, then those from checkpoints, then mere wishes.
   auto seats = group.select([](const Seat&) { return true; });
   std::ranges::stable_sort(seats, std::greater<>(), [](const Seat* seat) {
-    return std::tuple(seat->report.live, seat->report.index_firm,
-                      seat->place.index == seat->report.index);
+    return std::tuple(seat->report.live, seat->report.index_firm, seat->has_view);
   });
   std::set<int32_t> taken;
   std::vector<Seat*> unplaced;
   for (Seat* seat : seats) {
-    const int32_t wish = seat->report.index;
+    // Other reports only echo a view, perhaps an old one.
+    const bool claims = !seat->has_view || (seat->report.index_firm && !seat->report.live);
+    const int32_t wish = claims ? seat->report.index : seat->place.index;
     group.next_index = std::max({group.next_index, seat->report.next_index, wish + 1});
     if (wish >= 0 && taken.insert(wish).second) {
       seat->place.index = wish;

@@ -36,6 +36,7 @@ struct Seat {
   bool entering = false;    // Active already, while it fetches the last of the state.
   bool fresh = false;       // It has committed nothing here, so nobody is late on its account.
   bool distrusted = false;  // It has been late: it is admitted only with the whole state.
+  bool let_in = false;  // Told to train on the group's state, though it may not have said so yet.
   bool may_own = false;
   std::string refusal;
 

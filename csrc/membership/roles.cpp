@@ -124,6 +124,7 @@ void admit(Group& group) {
   std::ranges::sort(active, {}, &Seat::name);
   for (Seat* seat : active) {
     if (seat->place.founder) seat->fresh = false;
+    seat->let_in = seat->let_in || (group.state.id != 0 && group.holds(*seat));
     if (seat->active()) continue;
     const bool kept = seat->returning && seat->report.seniority != 0;
     seat->place.role = Role::active;

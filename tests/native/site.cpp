@@ -130,6 +130,8 @@ void Site::on_start(const Start& start) {
     parties_.push_back(place);
     require(indices.insert(place.index).second, "two islands have one index");
   }
+  world_.say(slot, "starts attempt " + std::to_string(start.attempt) + " with " +
+                       std::to_string(parties_.size()) + " islands");
 }
 
 // Directly, or through every island that owns a slice.

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 
@@ -79,6 +80,7 @@ def _serve(pipe, environment, log, namespace):
     if namespace:
         enter(namespace)
     script = Script()
+    sender = ThreadPoolExecutor(1)  # A large reply that nobody reads yet must not stop the rank.
     with contextlib.suppress(EOFError):
         while True:
             function, args, kwargs = pickle.loads(pipe.recv_bytes())
@@ -86,7 +88,7 @@ def _serve(pipe, environment, log, namespace):
                 reply = True, function(script, *args, **kwargs)
             except BaseException:
                 reply = False, traceback.format_exc()
-            pipe.send_bytes(pickle.dumps(reply))
+            sender.submit(pipe.send_bytes, pickle.dumps(reply))
 
 
 class Pending:
