@@ -8,7 +8,15 @@ import torch
 from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, together
 from tests.support.script import Script
-from tests.support.checkpointing import Asynchronous, Distributed, Full, InPlace, Pickled, resume, save
+from tests.support.checkpointing import (
+    Asynchronous,
+    Distributed,
+    Full,
+    InPlace,
+    Pickled,
+    resume,
+    save,
+)
 
 
 def finish(script, steps):
@@ -33,7 +41,13 @@ EXACT = {
     "in-place": (layouts.fsdp2, 2, InPlace(), {}, {}),
     "fsdp1": (layouts.fsdp1_mesh, 2, Distributed(), {}, {}),
     "fsdp1-full": (layouts.fsdp1, 2, Full(), {}, {}),
-    "fsdp1-original-bf16": (partial(layouts.fsdp1_mesh, use_orig_params=True), 3, Distributed(), {"dtype": torch.bfloat16}, {}),
+    "fsdp1-original-bf16": (
+        partial(layouts.fsdp1_mesh, use_orig_params=True),
+        3,
+        Distributed(),
+        {"dtype": torch.bfloat16},
+        {},
+    ),
     "in-flight": (layouts.fsdp2, 2, Distributed(), {}, STREAMING),
     "in-flight-bf16": (layouts.ddp, 1, Pickled(), {"dtype": torch.bfloat16}, STREAMING),
     "ddp-mode": (layouts.fsdp2, 2, Distributed(), {}, {"mode": "ddp"}),

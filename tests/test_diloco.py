@@ -40,7 +40,10 @@ def test_islands_from_other_seeds_match_the_reference(cluster, names):
 )
 def test_every_codec_keeps_islands_identical(cluster, codec, bytes_each, tolerance):
     ballast = 300_001
-    islands = [cluster.island(name, ranks, codec=codec, min_islands=3) for name, ranks in zip("abc", (1, 2, 1), strict=True)]
+    islands = [
+        cluster.island(name, ranks, codec=codec, min_islands=3)
+        for name, ranks in zip("abc", (1, 2, 1), strict=True)
+    ]
     for island, layout in zip(islands, (layouts.plain, layouts.fsdp2, layouts.plain), strict=True):
         island.start(Script.build, layout, ballast=ballast)
     for _ in range(3):
@@ -62,7 +65,9 @@ def test_other_dtypes_follow_a_float32_anchor(cluster, dtype):
         anchor = anchors[position]["zeroband_anchor"]
         assert anchor.dtype == torch.float32
         assert torch.equal(anchor.to(dtype), weight)
-    toy.assert_close({k: v.float() for k, v in weights[0].items()}, reference.diloco(["ab"] * 2), 0.03)
+    toy.assert_close(
+        {k: v.float() for k, v in weights[0].items()}, reference.diloco(["ab"] * 2), 0.03
+    )
 
 
 @pytest.mark.parametrize("overlap", [0, 1])
@@ -125,7 +130,9 @@ def test_total_steps_ends_on_the_shared_model(cluster, streaming):
 @pytest.mark.parametrize(("fragments", "overlap"), [(1, 2), (2, 0), (2, 2)])
 def test_streaming_matches_the_reference(cluster, fragments, overlap):
     period, steps = 6, 20
-    islands = cluster.islands("ab", ranks=2, sync_every=period, fragments=fragments, overlap=overlap)
+    islands = cluster.islands(
+        "ab", ranks=2, sync_every=period, fragments=fragments, overlap=overlap
+    )
     # The ballast outweighs all the rest, so it is one fragment of two.
     together(islands, Script.build, layouts.fsdp2, ballast=1000)
     weights = together(islands, Script.train, steps)

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.support.cluster import RankError, eventually, together
 from tests.support.script import Script
 from tests.support.story import BALLAST, check, start
 from zeroband_ext import _process
+
 
 def begin_round(island, until_fraction=0):
     """Returns once the island is in the next round, and holds that much of its result."""
@@ -288,7 +290,9 @@ def test_an_outlier_is_clipped_and_named(cluster):
     expected.models["c"].head.weight.grad *= 1e6
     expected.inner["c"].step()
     anchor, sent = toy.weights_of(expected.anchor), expected.sent()
-    norms = {n: sum((anchor[k] - v).square().sum() for k, v in sent[n].items()).sqrt() for n in sent}
+    norms = {
+        n: sum((anchor[k] - v).square().sum() for k, v in sent[n].items()).sqrt() for n in sent
+    }
     scale = max(norms["a"], norms["b"]) / norms["c"]
     clipped = {k: anchor[k] - scale * (anchor[k] - v) for k, v in sent["c"].items()}
     expected.round(dict.fromkeys("abc", 3), {**sent, "c": clipped})
@@ -325,3 +329,16 @@ def test_a_round_in_flight_survives_a_death_and_a_join(cluster):
     toy.assert_identical(*together([a, b, d], finish))
     assert sorted(a.contributors()[1]) == ["a", "b"]
     assert sorted(a.contributors()[last]) == ["a", "b", "d"]
+
+
+def test_islands_may_have_different_heartbeat_timeouts(cluster):
+    islands = [cluster.island(n, heartbeat_timeout=t) for n, t in (("a", 120), ("b", 2))]
+    together(islands, Script.join, ballast=BALLAST)
+    together(islands, Script.rounds)
+
+    def connections(_):
+        return {os.readlink(each) for each in Path("/proc/self/fd").iterdir() if each.exists()}
+
+    before = islands[1].do(connections)
+    time.sleep(3)
+    assert before <= islands[1].do(connections)

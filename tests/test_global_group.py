@@ -1,6 +1,7 @@
 """The C++ process group over every rank of every island."""
 
 import signal
+import time
 
 import pytest
 import torch
@@ -189,3 +190,17 @@ def test_ctrl_c_ends_a_wait(cluster):
     with pytest.raises(RankError, match="KeyboardInterrupt"):
         waiting.result()
     a.do(Script.leave)
+
+
+def test_a_callback_may_wait_for_a_later_call(cluster):
+    """As torch's PowerSGD hook does."""
+
+    def chain(script):
+        def reduce(tensor):
+            return dist.all_reduce(tensor, group=global_group(), async_op=True).get_future()
+
+        time.sleep(0.2 * (script.name == "b"))  # So that a's callback is attached in time.
+        first = reduce(torch.ones(3))
+        return first.then(lambda done: reduce(done.value()[0]).wait()[0]).wait().tolist()
+
+    assert together(cluster.islands("ab"), chain) == [[4, 4, 4]] * 2

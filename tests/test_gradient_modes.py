@@ -1,5 +1,6 @@
 """ddp and dpu against the single-process reference."""
 
+import signal
 import time
 
 import pytest
@@ -102,7 +103,7 @@ def test_a_joiner_gets_the_weights_and_the_inner_state(cluster, mode):
         while script.status().round < number:
             script.step()
         state = script.optimizer.state_dict()["state"]
-        moments = [entry["exp_avg_sq"].full_tensor() for entry in state.values()]
+        moments = [entry["exp_avg_sq"].full_tensor() for _, entry in sorted(state.items())]
         return script.weights(), moments, state[0]["step"]
 
     def until_joined(script):
@@ -129,8 +130,28 @@ def test_weights_that_drift_apart_are_repaired(cluster, mode):
     together(islands, Script.build, inner=toy.adam)
     together(islands, Script.train, 5)
     c.do(lambda script: script.model.head.bias.data.add_(1e-3) is None)
-    toy.assert_identical(*together(islands, Script.train, 35))
+
+    def until_past_a_digest(script):
+        while script.status().round < 40:
+            script.step()
+        return script.weights()
+
+    toy.assert_identical(*together(islands, until_past_a_digest))
     a.await_log("the digest of c differs")
+
+
+def test_a_step_that_is_interrupted_can_be_taken_again(cluster):
+    a, b = islands = cluster.islands("ab", mode="ddp")
+    together(islands, Script.build, inner=toy.adam)
+    together(islands, Script.train, 2)
+    waiting = a.start(Script.step)
+    a.await_log("waiting for b")
+    a.signal(signal.SIGINT)
+    with pytest.raises(RankError, match="KeyboardInterrupt"):
+        waiting.result()
+    a.do(lambda script: script.optimizer.zero_grad())
+    together(islands, Script.train, 2)
+    check([a, b], "ddp", ["ab"] * 4)
 
 
 def test_another_shape_is_refused(cluster, mode):

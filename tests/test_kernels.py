@@ -60,8 +60,13 @@ def test_bad_arguments_are_named(outer_step):
 def through(codec, anchor, weights):
     codec, dtype = getattr(_core.Codec, codec), getattr(_core.DType, str(weights.dtype)[6:])
     count = len(anchor)
-    encoded, decoded = torch.empty(_core.encoded_bytes(codec, count), dtype=torch.uint8), torch.empty(count)
-    _core.encode_pseudo_gradient(codec, anchor.data_ptr(), weights.data_ptr(), dtype, count, encoded.data_ptr())
+    encoded, decoded = (
+        torch.empty(_core.encoded_bytes(codec, count), dtype=torch.uint8),
+        torch.empty(count),
+    )
+    _core.encode_pseudo_gradient(
+        codec, anchor.data_ptr(), weights.data_ptr(), dtype, count, encoded.data_ptr()
+    )
     _core.decode(codec, encoded.data_ptr(), count, decoded.data_ptr())
     return decoded
 

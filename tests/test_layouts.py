@@ -87,7 +87,11 @@ def test_gradient_accumulation(cluster):
 def _pipeline(script, keep_names):
     """Renumbered, both stages have a "0.up.weight" of one shape."""
     model = toy.model()
-    parts = [("first", model.first)] if script.rank == 0 else [("second", model.second), ("head", model.head)]
+    parts = (
+        [("first", model.first)]
+        if script.rank == 0
+        else [("second", model.second), ("head", model.head)]
+    )
     module = nn.Sequential()
     for number, (name, part) in enumerate(parts):
         module.add_module(name if keep_names else str(number), part)

@@ -37,7 +37,9 @@ def train(islands, layout=layouts.plain, rounds=2):
 
 
 def test_ipv6(site):
-    train([site("a", 1, coordinator="[fd77::1]:29700"), site("b", 2, coordinator="[fd77::1]:29700")])
+    train(
+        [site("a", 1, coordinator="[fd77::1]:29700"), site("b", 2, coordinator="[fd77::1]:29700")]
+    )
 
 
 def test_host_names_and_several_coordinators(cluster):
@@ -61,14 +63,19 @@ def test_a_firewall_with_mapped_ports(site, network):
     network.dial_out_only(2)
     network.drop(1, "iifname eth0 ct state new tcp dport != { 29700, 5000, 5001 }")
     for outer, inner in ((7000, 5000), (7001, 5001)):
-        network.rule(1, "nat hook prerouting priority -100", f"tcp dport {outer} redirect to :{inner}")
+        network.rule(
+            1, "nat hook prerouting priority -100", f"tcp dport {outer} redirect to :{inner}"
+        )
     train([site("a", 1, 2, port=5000, advertise="10.77.0.1:7000"), site("b", 2, 2)], layouts.fsdp2)
 
 
 def test_an_island_of_two_nodes(site, cluster, network):
     environment = {"MASTER_ADDR": "10.77.0.2", "GLOO_SOCKET_IFNAME": "eth0"}
     nodes = [network.host(2), network.host(3)]
-    train([site("a", 1), cluster.island("b", 2, namespaces=nodes, environment=environment)], layouts.ddp)
+    train(
+        [site("a", 1), cluster.island("b", 2, namespaces=nodes, environment=environment)],
+        layouts.ddp,
+    )
 
 
 def test_without_a_token_only_loopback_is_used(site, network):
@@ -124,11 +131,15 @@ def test_a_split_of_two_and_two_heals_and_most_work_wins(site, network):
     a, b, c, d = islands = [site(n, i, min_islands=4) for i, n in enumerate("abcd", 1)]
     train(islands, rounds=1)
     network.split([1, 2], [3, 4])
-    sides = [i.start(Script.rounds, rounds) for i, rounds in zip(islands, (1, 1, 3, 3), strict=True)]
+    sides = [
+        i.start(Script.rounds, rounds) for i, rounds in zip(islands, (1, 1, 3, 3), strict=True)
+    ]
     toy.assert_close(sides[0].result(), reference.diloco(["abcd", "ab"], ballast=BALLAST))
     check([c, d], ["abcd", "cd", "cd", "cd"])
     network.heal()
-    eventually(lambda: all(len(s.islands) == 4 for s in together(islands, Script.status)), "a merge")
+    eventually(
+        lambda: all(len(s.islands) == 4 for s in together(islands, Script.status)), "a merge"
+    )
 
     def until_all_are_in(script):
         while sorted(script.last_round()) != list("abcd"):

@@ -74,7 +74,9 @@ def test_the_header_of_format_version_1():
 @given(st.floats(1e5, 1e11), st.floats(0.01, 30), st.floats(1e6, 1e10), st.floats(0, 0.4))
 def test_advice_is_valid_and_hides_the_link(parameters, step, rate, round_trip):
     given_ = advice.advise(parameters, step, rate, round_trip)
-    Settings(sync_every=Period(given_.sync_every), fragments=given_.fragments, overlap=given_.overlap)
+    Settings(
+        sync_every=Period(given_.sync_every), fragments=given_.fragments, overlap=given_.overlap
+    )
     hidden = given_.fragments * given_.overlap * step
     assert given_.round_seconds - hidden <= 0.02 * given_.sync_every * step
 

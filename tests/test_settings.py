@@ -65,7 +65,10 @@ def test_refused_with_the_name_and_what_it_accepts(monkeypatch, name, text):
         resolve(monkeypatch, **{name: text})
 
 
-@given(st.sampled_from(sorted(_settings.PARSERS)), st.text() | st.from_regex(r"[][\d:.,a-z ]+", fullmatch=True))
+@given(
+    st.sampled_from(sorted(_settings.PARSERS)),
+    st.text() | st.from_regex(r"[][\d:.,a-z ]+", fullmatch=True),
+)
 def test_any_text_is_parsed_or_refused_by_name(name, text):
     try:
         _settings.parse(name, text)
@@ -74,7 +77,14 @@ def test_any_text_is_parsed_or_refused_by_name(name, text):
 
 
 @pytest.mark.parametrize(
-    "raw", [b"s3cret", b"s3cret\n", b"s3cret\r\n", b"\xef\xbb\xbfs3cret\r\n", "s3cret\r\n".encode("utf-16")]
+    "raw",
+    [
+        b"s3cret",
+        b"s3cret\n",
+        b"s3cret\r\n",
+        b"\xef\xbb\xbfs3cret\r\n",
+        "s3cret\r\n".encode("utf-16"),
+    ],
 )
 def test_token_files(monkeypatch, tmp_path, raw):
     (tmp_path / "token").write_bytes(raw)
@@ -83,18 +93,25 @@ def test_token_files(monkeypatch, tmp_path, raw):
 
 @pytest.mark.parametrize(
     ("raw", "cause"),
-    [(None, "cannot be read"), (b"\n", "is empty"), (b"s3cret\nmore", "one short line"), (b"s3cret2", "differ")],
+    [
+        (None, "cannot be read"),
+        (b"\n", "is empty"),
+        (b"s3cret\nmore", "one short line"),
+        (b"s3cret2", "differ"),
+    ],
 )
 def test_bad_token_files(monkeypatch, tmp_path, raw, cause):
     if raw is not None:
         (tmp_path / "token").write_bytes(raw)
     with pytest.raises(ValueError, match=cause) as caught:
         resolve(monkeypatch, token="s3cret", token_file=tmp_path / "token")
-    assert "s3cret" not in str(caught.value)
+    assert "s3cret" not in str(caught.value).replace(str(tmp_path), "")
 
 
 def test_options_take_python_values():
-    options = Options(coordinator=["a:1", "b:2"], sync_every=timedelta(minutes=1), mode="dpu", insecure=True)
+    options = Options(
+        coordinator=["a:1", "b:2"], sync_every=timedelta(minutes=1), mode="dpu", insecure=True
+    )
     settings = _settings.resolve(options)
     assert settings.coordinator == (Address("a", 1), Address("b", 2))
     assert (settings.sync_every, settings.codec) == (Period(seconds=60), "fp32")

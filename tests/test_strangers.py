@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import zeroband_ext
+from tests.support import layouts
 from tests.support.cluster import RankError, eventually, free_port, together
 from tests.support.script import Script
 from tests.support.story import BALLAST, check, start
@@ -151,3 +152,14 @@ def test_the_token_shows_nowhere(cluster):
     assert TOKEN not in "".join(together(islands, reveal))
     together(islands, Script.leave)
     assert not any(TOKEN.encode() in file.read_bytes() for file in cluster.folder.iterdir())
+
+
+def test_a_handshake_that_the_peer_aborts_harms_no_other_connection(cluster):
+    islands = start(cluster, "ab", 2, layouts.ddp, token=TOKEN)
+    fatal_alert = bytes([21, 3, 3, 0, 2, 2, 40])
+    for address in addresses_of(cluster, islands) * 3:
+        connection = connect(address)
+        connection.sendall(preamble(has_token=1) + fatal_alert)
+        assert_closed(connection)
+    together(islands, Script.rounds)
+    check(islands, ["ab"] * 2)

@@ -34,8 +34,8 @@ size_t Download::index_of(const Chunk& chunk) const {
   return static_cast<size_t>(&chunk - tiling_->chunks().data());
 }
 
-uint64_t Download::stored_at(const Chunk& chunk) const {
-  const Entry& entry = entries_[index_of(chunk)];
+uint64_t Download::stored_at(uint32_t chunk_id) const {
+  const Entry& entry = entries_[index_of(*tiling_->find(chunk_id))];
   return entry.seen ? entry.state : 0;
 }
 
@@ -69,6 +69,7 @@ void Download::release(Entry& entry) {
 }
 
 void Download::tick() {
+  fruitless_ticks_ = complete() ? 0 : fruitless_ticks_ + 1;
   for (const size_t index : std::exchange(put_off_, {})) enqueue(index);
   pump();
 }
@@ -145,6 +146,7 @@ void Download::on_frame(const LinkKey& from, const Frame& frame) {
       receptacle_.advance(*chunk, frame.payload, !entry.seen);
     }
     entry.state = frame.header.key;
+    fruitless_ticks_ = 0;
     if (!std::exchange(entry.seen, true)) --unseen_;
     if (entry.state == target_) {
       --off_target_;

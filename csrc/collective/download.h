@@ -43,7 +43,8 @@ class Download {
   [[nodiscard]] bool complete() const { return off_target_ == 0; }
   [[nodiscard]] double fraction() const;
   // The state at which the chunk has been stored; 0 if it has not.
-  [[nodiscard]] uint64_t stored_at(const Chunk& chunk) const;
+  [[nodiscard]] uint64_t stored_at(uint32_t chunk_id) const;
+  [[nodiscard]] int64_t fruitless_ticks() const { return fruitless_ticks_; }
   [[nodiscard]] const Tiling& tiling() const { return *tiling_; }
 
  private:
@@ -77,6 +78,7 @@ class Download {
   std::vector<size_t> put_off_;
   std::map<LinkKey, size_t> loads_;
   uint64_t turn_ = 0;
+  int64_t fruitless_ticks_ = 0;
 };
 
 }  // namespace zeroband

@@ -15,6 +15,8 @@ constexpr size_t kMaxLinkStrands = 2 * kMaxIslandStrands;
 constexpr size_t kMaxLinks = 4096;
 constexpr auto kWaitForPeerToDial = 1s;
 constexpr auto kLinger = 2s;
+// The peer may have a shorter timeout than this rank.
+constexpr std::chrono::milliseconds kLongestPingGap = 250ms;
 constexpr std::chrono::milliseconds kFirstBackOff = 50ms;
 constexpr std::chrono::milliseconds kLastBackOff = 1s;
 
@@ -119,8 +121,10 @@ void Links::cut(const LinkKey& key, StrandRef strand) {
     link.back_off = std::clamp(2 * link.back_off, kFirstBackOff, kLastBackOff);
     link.next_dial = clock_now() + link.back_off;
   }
+  // A donor may reply on a connection whose greeting has not arrived yet.
+  const bool carried = was_up || (strand->connection && key.purpose == Purpose::transfer);
   link.strands.erase(strand);
-  if (was_up) handlers_.on_break(key);
+  if (carried) handlers_.on_break(key);
 }
 
 void Links::send(const LinkKey& key, LazyFrame frame) {
@@ -157,7 +161,7 @@ void Links::maintain(const LinkKey& key, Link& link) {
     if (unwanted || now - heard > timeout_) {
       cut(key, strand);
     } else if (connection) {
-      if (now - connection->spoke() >= timeout_ / 8) connection->ping();
+      if (now - connection->spoke() >= std::min(timeout_ / 8, kLongestPingGap)) connection->ping();
       if (!strand->up()) continue;
       link.heard = std::max(link.heard, heard);
       link.back_off = {};

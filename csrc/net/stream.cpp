@@ -86,6 +86,7 @@ bool Stream::continue_tls() {
                        ERR_GET_LIB(ERR_peek_error()) == ERR_LIB_SSL &&
                        ERR_GET_REASON(ERR_peek_error()) < SSL_AD_REASON_OFFSET + 256;
   if (alerted || (result == 1 && SSL_session_reused(tls_.get()) != 1)) {
+    ERR_clear_error();  // The queue is the thread's, and would fail another connection's read.
     throw WrongToken("it has another token (ZEROBAND_TOKEN)");
   }
   return tls_progress(result, 1) == 1;

@@ -25,9 +25,8 @@ Frame Transfers::reply_to(const LinkKey& from, FrameHeader request) {
 // For a replica in this island, from what this rank has fetched so far.
 std::optional<Frame> Transfers::from_download(const Chunk& chunk, Id have) {
   if (!download_ || !holding().rules.outer_step) return std::nullopt;
-  const Id stored = download_->complete()               ? fetch_.target
-                    : &download_->tiling() == &*tiling_ ? download_->stored_at(chunk)
-                                                        : 0;
+  const Id partial = download_->tiling().id() == tiling_->id() ? download_->stored_at(chunk.id) : 0;
+  const Id stored = download_->complete() ? fetch_.target : partial;
   if (stored == 0 || stored == have) return std::nullopt;
   shadow_->set_id(stored);
   return from_state(*shadow_, chunk);

@@ -3,16 +3,24 @@
 #include <cmath>
 
 namespace zeroband {
+namespace {
 
-Engine::Engine(Loop& loop, const Security& security, Position position, Time heartbeat_timeout,
+constexpr Time kTick{25};
+// Members name what blocks them, so their own deadlines come first.
+constexpr int kHeartbeatsOfGrace = 5;
+
+}  // namespace
+
+Engine::Engine(Loop& loop, const Security& security, Position position, const Profile& profile,
                Board& board, std::function<void(RankMessage)> tell_leader)
     : loop_(loop),
       position_(std::move(position)),
-      heartbeat_timeout_(heartbeat_timeout),
+      heartbeat_timeout_(profile.heartbeat_timeout_ms),
+      round_timeout_(profile.round_timeout_ms),
       board_(board),
       tell_leader_(std::move(tell_leader)),
       links_(loop, security, position_.island, position_.rank,
-             static_cast<uint32_t>(position_.siblings.size()), heartbeat_timeout,
+             static_cast<uint32_t>(position_.siblings.size()), heartbeat_timeout_,
              {[this](const LinkKey& from, const FrameHeader& h) { return on_header(from, h); },
               [this](const LinkKey& from, Frame frame) { on_frame(from, std::move(frame)); },
               [this](const LinkKey& link) { on_break(link); }}),
@@ -22,7 +30,8 @@ Engine::Engine(Loop& loop, const Security& security, Position position, Time hea
                      jobs_.front().ticket->ask_for_snapshot();
                    }
                  }),
-      ticker_(loop, Time(25), [this] { tick(); }) {}
+      breaks_(heartbeat_timeout_),
+      ticker_(loop, kTick, [this] { tick(); }) {}
 
 void Engine::accept(Opened opened) {
   accepts_ = accepts_ || (opened.greeting.from_island != position_.island &&
@@ -177,8 +186,7 @@ void Engine::on_complete() {
 }
 
 void Engine::finish(const Outcome& outcome) {
-  const Job job = std::move(jobs_.at(0));
-  jobs_.pop_front();
+  const Job job = jobs_.at(0);  // It stays queued, so that an exception here still ends its wait.
   Result result = std::exchange(result_, {});
   result.outcome = outcome;
   if (job.operation.kind == OpKind::join) result.places = view_.places;
@@ -202,6 +210,8 @@ void Engine::finish(const Outcome& outcome) {
   drop_attempt();
   snapshot_asked_ = false;
   speedometer_.end_operation();
+  breaks_.end_operation();
+  jobs_.pop_front();
   begin_next();
   job.ticket->complete(std::move(result));
 }
@@ -251,9 +261,10 @@ void Engine::on_frame(const LinkKey& from, Frame frame) {
 void Engine::on_break(const LinkKey& link) {
   if (link.purpose == Purpose::transfer) {
     transfers_.on_break(link);
-  } else if (exchange_ && exchange_->uses(link)) {
-    tell_leader_(Failed{ballot_});
+    return;
   }
+  if (!jobs_.empty() && link.island != position_.island) breaks_.note(link.island, clock_now());
+  if (exchange_ && exchange_->uses(link)) tell_leader_(Failed{ballot_});
 }
 
 void Engine::report_download() {
@@ -264,10 +275,15 @@ void Engine::report_download() {
 void Engine::tick() {
   links_.tick();
   transfers_.tick();
+  if (transfers_.fruitless_ticks() * kTick > round_timeout_ + (kHeartbeatsOfGrace * heartbeat_timeout_)) {
+    transfers_.stop_fetching();
+    throw PeerError(gave_up_on("any more of the run's state to arrive"));
+  }
   report_download();
   const Time now = clock_now();
   speedometer_.sample(now, exchange_ ? links_.take_bytes_delivered() : 0);
-  const auto [unreachable, settled] = links_.health();
+  auto [unreachable, settled] = links_.health();
+  unreachable.insert(breaks_.unusable().begin(), breaks_.unusable().end());
   LinkHealth health{{unreachable.begin(), unreachable.end()}, settled, accepts_};
   if (health == health_ &&
       now - pulsed_ < std::min(heartbeat_timeout_ / kBeatsPerTimeout, Time(500))) {

@@ -3,6 +3,7 @@
 
 #include "collective/call.h"
 #include "run/board.h"
+#include "run/breaks.h"
 #include "run/round_summand.h"
 #include "run/routes.h"
 #include "run/speedometer.h"
@@ -20,7 +21,7 @@ struct Job {
 
 class Engine {
  public:
-  Engine(Loop& loop, const Security& security, Position position, Time heartbeat_timeout,
+  Engine(Loop& loop, const Security& security, Position position, const Profile& profile,
          Board& board, std::function<void(RankMessage)> tell_leader);
 
   void accept(Opened opened);
@@ -51,11 +52,13 @@ class Engine {
   Loop& loop_;
   Position position_;
   Time heartbeat_timeout_;
+  Time round_timeout_;
   Board& board_;
   std::function<void(RankMessage)> tell_leader_;
   BufferPool pool_;
   Links links_;
   Transfers transfers_;
+  Breaks breaks_;
 
   View view_;
   std::map<Id, Layout> layouts_;

@@ -35,7 +35,7 @@ struct Island::Loops {
     // Within one task of the control loop, so that nothing reaches the channel before it exists.
     control.call([&] {
       data.call([&] {
-        engine.emplace(data, security, position, Time(config.profile.heartbeat_timeout_ms), board,
+        engine.emplace(data, security, position, config.profile, board,
                        [this](RankMessage message) {
                          control.post([this, message = std::move(message)]() mutable {
                            channel->tell_leader(std::move(message));

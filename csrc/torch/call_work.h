@@ -31,7 +31,11 @@ class CallWork final : public c10d::Work {
     return Work::wait(kNoTimeout);
   }
   std::vector<at::Tensor> result() override { return tensors_; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    const std::scoped_lock lock(mutex_);
+    future_taken_ = true;
+    return future_;
+  }
 
   std::vector<std::string> contributors() {
     const std::scoped_lock lock(mutex_);
@@ -39,22 +43,27 @@ class CallWork final : public c10d::Work {
     return contributors_;
   }
 
-  void conclude(const Outcome& outcome) {
-    std::exception_ptr error;
+  // True if the future may have callbacks, and is left for complete_future().
+  bool conclude(const Outcome& outcome) {
     try {
       if (!outcome.error.empty()) C10_THROW_ERROR(DistBackendError, "zeroband: " + outcome.error);
       if (!tensors_.empty() && !staged_.is_same(tensors_[0])) tensors_[0].detach().copy_(staged_);
     } catch (const std::exception&) {
-      error = std::current_exception();
+      error_ = std::current_exception();
     }
+    bool taken = false;
     {
       const std::scoped_lock lock(mutex_);
       for (const Contributor& each : outcome.contributors) contributors_.push_back(each.name);
       concluded_ = true;
+      taken = future_taken_;
+      if (!taken) complete_future();
     }
-    finish(error);
-    error ? future_->setError(error) : future_->markCompleted(tensors_);
+    finish(error_);
+    return taken;
   }
+
+  void complete_future() { error_ ? future_->setError(error_) : future_->markCompleted(tensors_); }
 
  private:
   static constexpr std::chrono::milliseconds kSignalPeriod{50};
@@ -68,7 +77,9 @@ class CallWork final : public c10d::Work {
   at::Tensor staged_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   std::vector<std::string> contributors_;
+  std::exception_ptr error_;
   bool concluded_ = false;
+  bool future_taken_ = false;
 };
 
 }  // namespace zeroband

@@ -4,6 +4,8 @@
 
 #include <unistd.h>
 
+#include <future>
+#include <list>
 #include <thread>
 
 #include "run/island.h"
@@ -21,35 +23,46 @@ class Caller {
       }
     }
     number(present);
-    thread_ = std::thread([this] { conclude_all(); });
+    queue_->thread = std::thread([this] { conclude_all(); });
   }
   Caller(const Caller&) = delete;
   Caller& operator=(const Caller&) = delete;
-  ~Caller() { close(); }
+  ~Caller() {
+    close();
+    // A forked child would wait for threads that it does not have.
+    if (getpid() != process_) std::ignore = queue_.release();
+  }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
   void submit(Call call, c10::intrusive_ptr<CallWork> work) {
-    const std::scoped_lock lock(mutex_);
-    if (closed_) C10_THROW_ERROR(DistBackendError, "zeroband: this island has left the run");
-    pending_.emplace_back(island_->call(std::move(call)), std::move(work));
-    changed_.notify_one();
+    const std::scoped_lock lock(queue_->mutex);
+    if (queue_->closed) C10_THROW_ERROR(DistBackendError, "zeroband: this island has left the run");
+    queue_->pending.emplace_back(island_->call(std::move(call)), std::move(work));
+    queue_->changed.notify_one();
   }
 
   // Call it without the GIL, once the island has been closed.
   void close() {
-    if (!thread_.joinable()) return;
-    if (getpid() != process_) return thread_.detach();
+    if (getpid() != process_ || !queue_->thread.joinable()) return;
     {
-      const std::scoped_lock lock(mutex_);
-      closed_ = true;
+      const std::scoped_lock lock(queue_->mutex);
+      queue_->closed = true;
     }
-    changed_.notify_one();
-    thread_.join();
+    queue_->changed.notify_one();
+    queue_->thread.join();
   }
 
  private:
+  struct Queue {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::deque<std::pair<std::shared_ptr<Ticket>, c10::intrusive_ptr<CallWork>>> pending;
+    bool closed = false;
+    std::thread thread;
+  };
+
   // Ranks are numbered island by island, longest-serving first.
   void number(const std::vector<Contributor>& islands) {
     int total = 0;
@@ -63,29 +76,35 @@ class Caller {
   }
 
   void conclude_all() {
+    std::list<std::future<void>> callbacks;
     while (true) {
-      std::unique_lock lock(mutex_);
-      changed_.wait(lock, [this] { return closed_ || !pending_.empty(); });
-      if (pending_.empty()) return;
-      const auto [ticket, work] = std::move(pending_.front());
-      pending_.pop_front();
+      std::unique_lock lock(queue_->mutex);
+      queue_->changed.wait(lock, [this] { return queue_->closed || !queue_->pending.empty(); });
+      if (queue_->pending.empty()) return;
+      auto [ticket, work] = std::move(queue_->pending.front());
+      queue_->pending.pop_front();
       lock.unlock();
       while (ticket->wait_for(std::chrono::hours(1)) != Ticket::Status::done) {
       }
       number(ticket->result().outcome.contributors);
-      work->conclude(ticket->result().outcome);
+      if (!work->conclude(ticket->result().outcome)) continue;
+      // A callback may wait for a later call, so a slow one is left to run on.
+      callbacks.push_back(std::async(std::launch::async, [due = std::move(work)]() mutable {
+        std::exchange(due, {})->complete_future();
+      }));
+      callbacks.back().wait_for(kCallbackPatience);
+      callbacks.remove_if(
+          [](const auto& each) { return each.wait_for(Time(0)) == std::future_status::ready; });
     }
   }
+
+  static constexpr Time kCallbackPatience{10};
 
   std::shared_ptr<Island> island_;
   int process_ = getpid();
   std::atomic<int> rank_ = 0;
   std::atomic<int> size_ = 1;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::pair<std::shared_ptr<Ticket>, c10::intrusive_ptr<CallWork>>> pending_;
-  bool closed_ = false;
-  std::thread thread_;
+  std::unique_ptr<Queue> queue_ = std::make_unique<Queue>();
 };
 
 }  // namespace zeroband

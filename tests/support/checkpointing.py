@@ -93,5 +93,3 @@ def save(script, method, folder, name=None):
 def resume(script, method, folder, steps, name=None):
     method.load(script, folder / (name or script.name))
     script.steps = steps
-
-

@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -68,6 +69,20 @@ def finish(process, seconds=2 * DEADLINE_SECONDS):
     finally:
         process.terminate()
     return process.returncode, output
+
+
+def read_until(process, pattern):
+    """Consumes the output up to the first line that matches."""
+    watchdog = threading.Timer(2 * DEADLINE_SECONDS, process.terminate)
+    watchdog.start()
+    try:
+        for line in process.stdout:
+            print(line, end="")
+            if found := re.search(pattern, line):
+                return found
+    finally:
+        watchdog.cancel()
+    raise AssertionError(f"the command never printed {pattern!r}")
 
 
 def _serve(pipe, environment, log, namespace):
@@ -232,7 +247,7 @@ class Cluster:
 
     def coordinator(self, **settings):
         process = self.command("coordinator", **settings)
-        assert "listening" in process.stdout.readline()
+        read_until(process, "listening")
         return process
 
     def kill_all(self):

@@ -37,7 +37,9 @@ class Script:
     def batch(self, key=None):
         index, count = self.share
         x, y = toy.batch(self.name, self.steps if key is None else key)
-        return x.chunk(count)[index].to(self.device, self.dtype), y.chunk(count)[index].to(self.device)
+        return x.chunk(count)[index].to(self.device, self.dtype), y.chunk(count)[index].to(
+            self.device
+        )
 
     def backward(self, key=None):
         x, y = self.batch(key)

@@ -26,5 +26,3 @@ def check(survivors, rounds=None):
     toy.assert_identical(*weights)
     toy.assert_close(weights[0], reference.diloco(history, ballast=BALLAST))
     return history
-
-

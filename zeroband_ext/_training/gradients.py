@@ -97,8 +97,8 @@ class GradientTrainer(Trainer):
             self._stale = overflowed
             landed, mean = (False, None) if self._entered else self._join()
             delayed = self.settings.mode == "dpu"
-            if delayed and self._flight:
-                mean = self._receive(self._flight)
+            if self._flight:  # In ddp mode, an interrupt has cut the last step's wait short.
+                landed, mean = True, self._receive(self._flight)
             self._count_step()
             if delayed:
                 self._send(gradients, comparable=mean is not None)

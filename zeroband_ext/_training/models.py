@@ -136,7 +136,9 @@ class Models:
     def _note_tensor_parallelism(self, holdings: list[Holding]) -> None:
         """What a plan leaves alone is repeated along the mesh on which the rest is split."""
         meshes: dict[Holding, Any] = {
-            each: each.parameter.device_mesh for each in holdings if is_dtensor(each.parameter)  # type: ignore[attr-defined]
+            each: each.parameter.device_mesh
+            for each in holdings
+            if is_dtensor(each.parameter)  # type: ignore[attr-defined]
         }
         if not meshes:
             return

@@ -76,6 +76,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         optimizer_state.note_step(optimizer)
         if _is_training_step():
             hook.after(optimizer)
+        hook.note_weights()
 
 
 def _trainable(optimizer: Optimizer) -> list[Tensor]:
@@ -88,6 +89,8 @@ class Hook(abc.ABC):
         # For each optimizer, how many parameters it had at its last step, and those not trained.
         self._known: weakref.WeakKeyDictionary[Optimizer, tuple[int, list[Tensor]]]
         self._known = weakref.WeakKeyDictionary()
+        self._watched: list[Tensor] = []
+        self._versions: list[int] = []
 
     @abc.abstractmethod
     def start_now(self) -> bool: ...
@@ -97,6 +100,10 @@ class Hook(abc.ABC):
 
     @abc.abstractmethod
     def after(self, optimizer: Optimizer) -> None: ...
+
+    def note_weights(self) -> None:
+        """What an optimizer has written is no rewrite by the script."""
+        self._versions = [each._version for each in self._watched]
 
     def _prepare(self, trainer: Trainer) -> None:
         gc.collect()
@@ -127,8 +134,6 @@ class DiLoCoHook(Hook):
         self._iterations = Iterations(set())
         self._covers: dict[int, set[int]] = {}
         self._stale: set[Tensor] = set()  # Their gradients were taken at weights since replaced.
-        self._watched: list[Tensor] = []
-        self._versions: list[int] = []
 
     def start_now(self) -> bool:
         trainer = self._trainer
@@ -162,7 +167,6 @@ class DiLoCoHook(Hook):
     def after(self, optimizer: Optimizer) -> None:
         if self._iterations.ends_after(id(optimizer), self._covers.pop(id(optimizer), set())):
             self._step()
-        self._versions = [each._version for each in self._watched]
 
     def _step(self) -> None:
         self._stale.clear()

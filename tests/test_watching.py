@@ -1,0 +1,170 @@
+"""`zeroband status`, `dashboard` and `doctor`, and what a job says of itself."""
+
+import json
+import shutil
+import time
+import urllib.error
+import urllib.request
+
+import pytest
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from tests.support.cluster import command, eventually, finish, read_until, together
+from tests.support.script import Script
+from zeroband_ext.cli import advice
+
+TOKEN = "correct horse battery staple"
+MARKUP = "<img src=x>[red]b"
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@pytest.fixture
+def run(cluster):
+    cluster.settings["token"] = TOKEN
+    islands = cluster.islands(["a", MARKUP, "c"])
+    together(islands, Script.join)
+    together(islands, Script.rounds, 2)
+    return islands
+
+
+def survey(cluster):
+    status, output = finish(cluster.command("status", "--json"))
+    assert status == 0, output
+    return json.loads(output)
+
+
+def test_status_shows_the_islands_and_why_one_went(cluster, run):
+    run.pop().kill()
+    together(run, Script.rounds)
+    found = eventually(
+        lambda: (s := survey(cluster)) and all(i["steps"] == 9 for i in s["islands"]) and s, "steps"
+    )
+    assert (found["round"], found["global_step"]) == (3, 9)
+    assert found["settings"]["ZEROBAND_SYNC_EVERY"] == "3"
+    assert [(i["name"], i["ranks"], i["state"]) for i in found["islands"]] == [
+        (MARKUP, 1, "training"),
+        ("a", 1, "training"),
+    ]
+    assert all(i["pseudo_gradient_norm"] > 0 < i["seconds_waiting"] for i in found["islands"])
+    status, table = finish(cluster.command("status", found["islands"][0]["address"]))
+    assert status == 0 and "run default: round 3, step 9" in table and MARKUP in table
+    assert "c lost its connection" in table and TOKEN not in table
+
+
+def test_status_needs_the_token_and_a_run(cluster, run):
+    for token in ("another", None):
+        status, output = finish(cluster.command("status", token=token))
+        assert status == 1 and "token" in output
+    cluster.kill_all()
+    status, output = finish(cluster.command("status"))
+    assert status == 1 and cluster.address in output and "refused" in output
+
+
+def test_a_watch_follows_the_run_when_its_host_dies(cluster, run):
+    watch = cluster.command("status", "--watch", "--json")
+    read_until(watch, '"coordinator": "a"')
+    run.pop(0).kill()
+    together(run, Script.rounds)
+    assert len(json.loads(read_until(watch, '"round": 3').string)["islands"]) == 2
+
+
+def dashboard(cluster):
+    return read_until(cluster.command("dashboard", "--port", 0), r"http://\S+")[0]
+
+
+def test_metrics_and_the_dashboards_guard(cluster, run):
+    url = dashboard(cluster)
+    text = DIRECT.open(f"{url}metrics").read().decode()
+    families = {each.name: each.samples for each in text_string_to_metric_families(text)}
+    assert families["zeroband_round"][0].value == 2
+    ranks = {each.labels["island"]: each.value for each in families["zeroband_island_ranks"]}
+    assert ranks == {"a": 1, MARKUP: 1, "c": 1}
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        DIRECT.open(urllib.request.Request(f"{url}state", headers={"Host": "example.org"}))
+
+
+@pytest.fixture
+def browser():
+    if not (driver := shutil.which("chromedriver")):
+        pytest.skip("needs a browser: apt install chromium-driver")
+    options = webdriver.ChromeOptions()
+    for flag in ("--headless", "--no-sandbox", "--disable-background-networking"):
+        options.add_argument(flag)
+    options.ignore_local_proxy_environment_variables()
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened
+
+
+def test_the_dashboard_in_a_browser(cluster, run, browser):
+    def text_of(name):
+        return browser.find_element(By.ID, name).text
+
+    browser.get(url := dashboard(cluster))
+    eventually(lambda: "round 2" in text_of("title"), "the page to fill")
+    assert MARKUP in text_of("islands") and not browser.find_elements(By.TAG_NAME, "img")
+    for plot in ("#round-time path", "#training path", "#membership rect"):
+        eventually(lambda p=plot: len(browser.find_elements(By.CSS_SELECTOR, p)) >= 3, plot)
+    run.pop().kill()
+    together(run, Script.rounds)
+    eventually(lambda: "round 3" in text_of("title"), "the page to follow")
+    assert "c lost its connection" in text_of("events")
+    loaded = browser.execute_script("return performance.getEntriesByType('resource')")
+    assert loaded and all(each["name"].startswith(url) for each in loaded)
+
+
+@pytest.mark.usefixtures("torch_layer")
+def test_doctors_at_two_sites_measure_and_advise(cluster):
+    words = ["doctor", "--parameters", "350M", "--step-time", "2s"]
+    doctors = [cluster.command(*words, token=TOKEN, island=name) for name in "ab"]
+    for status, output in map(finish, doctors):
+        assert status == 0, output
+        for line in ("layer for this torch is built", "same token", "round trip", "Mbit/s"):
+            assert line in output
+        assert "other sites reach this one" in output and "Set ZEROBAND_SYNC_EVERY=" in output
+
+
+@pytest.mark.usefixtures("torch_layer")
+def test_the_doctor_names_a_wrong_token(cluster):
+    cluster.coordinator(token=TOKEN)
+    status, output = finish(cluster.command("doctor", "--wait", "3s", token="another"))
+    assert status == 1 and "another token" in output
+
+
+def test_bad_arguments_are_named(cluster):
+    cluster.coordinator()
+    for words, cause in (
+        (["doctor", "--parameters", "many"], "--parameters is 'many'"),
+        (["status"], "give the run's ADDRESS"),
+        (["coordinator", cluster.address], "Address already in use"),
+    ):
+        status, output = finish(command(*words))
+        assert status == 1 and cause in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize("megabits", [10, 100, 1000, 10_000])
+@pytest.mark.parametrize("parameters", [1e7, 1e9, 7e10])
+def test_advice_is_a_valid_setting_that_hides_the_link(parameters, megabits):
+    given = advice.advise(parameters, 1, megabits * 125_000, 0.1)
+    assert given.overlap < given.sync_every / given.fragments
+    hidden = given.overlap * given.fragments
+    assert given.round_seconds - hidden <= 0.02 * given.sync_every
+
+
+def test_the_log_hints_once_and_sums_up_and_rounds_show_in_the_profiler(cluster):
+    def profile(script):
+        with torch.profiler.profile() as profiler:
+            script.rounds(5)
+        return [event.name for event in profiler.events()].count("zeroband::round")
+
+    a, b = islands = cluster.islands("ab")
+    together(islands, Script.join)
+    ranges = a.start(profile)
+    a.await_log("waiting for b to reach round 1")
+    time.sleep(1)
+    b.do(Script.rounds, 5)
+    assert ranges.result() == 5
+    a.do(Script.leave)
+    assert a.log.count("hint: ") == 1 and "summary: 5 rounds and 15 steps" in a.log
