@@ -6,8 +6,6 @@ import pytest
 import torch
 
 from tests.support import layouts, reference, toy
-from tests.support.cluster import RankError, together
-from tests.support.script import Script
 from tests.support.checkpointing import (
     Asynchronous,
     Distributed,
@@ -17,6 +15,8 @@ from tests.support.checkpointing import (
     resume,
     save,
 )
+from tests.support.cluster import RankError, together
+from tests.support.script import Script
 
 
 def finish(script, steps):

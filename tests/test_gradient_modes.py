@@ -126,7 +126,7 @@ def test_a_joiner_gets_the_weights_and_the_inner_state(cluster, mode):
 
 
 def test_weights_that_drift_apart_are_repaired(cluster, mode):
-    a, b, c = islands = cluster.islands("abc")
+    a, _, c = islands = cluster.islands("abc")
     together(islands, Script.build, inner=toy.adam)
     together(islands, Script.train, 5)
     c.do(lambda script: script.model.head.bias.data.add_(1e-3) is None)

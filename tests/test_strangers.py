@@ -128,9 +128,9 @@ def test_something_else_at_the_coordinators_address(cluster, greeting, cause):
 def test_a_port_in_use_is_named_on_every_rank_and_init_may_be_tried_again(cluster):
     port = free_port(2)
     island = cluster.launch("a", 2, port=port)
-    with socket.create_server(("127.0.0.1", port + 1)):
-        with pytest.raises(RankError, match=rf"cannot listen on port {port + 1} \(ZEROBAND_PORT\)"):
-            island.do(Script.init)
+    cause = rf"cannot listen on port {port + 1} \(ZEROBAND_PORT\)"
+    with socket.create_server(("127.0.0.1", port + 1)), pytest.raises(RankError, match=cause):
+        island.do(Script.init)
     island.do(Script.init)
 
 

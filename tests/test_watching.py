@@ -87,13 +87,13 @@ def test_metrics_and_the_dashboards_guard(cluster, run):
 
 
 @pytest.fixture
-def browser():
+def browser(monkeypatch):
+    monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
     if not (driver := shutil.which("chromedriver")):
         pytest.skip("needs a browser: apt install chromium-driver")
     options = webdriver.ChromeOptions()
     for flag in ("--headless", "--no-sandbox", "--disable-background-networking"):
         options.add_argument(flag)
-    options.ignore_local_proxy_environment_variables()
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
         yield opened
 

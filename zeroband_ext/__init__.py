@@ -17,7 +17,7 @@ __all__ = ["DiLoCo", "Options", "global_group", "status", "sync"]
 
 
 def __getattr__(name: str) -> Any:
-    # Lazily, because every `import torch` imports this package, and the command line needs no torch.
+    # Lazily: every `import torch` imports this package, and the command line needs no torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "_options" if name == "Options" else "_api"

@@ -2,8 +2,6 @@
 
 import enum
 
-__file__: str
-
 class PeerError(ConnectionError): ...
 
 class DType(enum.Enum):

@@ -62,7 +62,7 @@ void Node::probe() {
       on_probe_lost(address, Loss::closed, "no answer");
     }
     const Time period = contact.dead_since && !contact.seed ? kDeadProbePeriod
-                        : eager || contact.urgent ? kEagerProbePeriod
+                        : eager || contact.urgent           ? kEagerProbePeriod
                                                             : kProbePeriod;
     if (contact.connection != 0 || now_ - contact.probed < period) continue;
     contact.probed = now_;

@@ -275,7 +275,8 @@ void Engine::report_download() {
 void Engine::tick() {
   links_.tick();
   transfers_.tick();
-  if (transfers_.fruitless_ticks() * kTick > round_timeout_ + (kHeartbeatsOfGrace * heartbeat_timeout_)) {
+  if (transfers_.fruitless_ticks() * kTick >
+      round_timeout_ + (kHeartbeatsOfGrace * heartbeat_timeout_)) {
     transfers_.stop_fetching();
     throw PeerError(gave_up_on("any more of the run's state to arrive"));
   }

@@ -30,7 +30,9 @@ class Transfers final : private Receptacle {
   void on_break(const LinkKey& link);
 
   [[nodiscard]] std::optional<Fetched> progress() const;
-  [[nodiscard]] int64_t fruitless_ticks() const { return download_ ? download_->fruitless_ticks() : 0; }
+  [[nodiscard]] int64_t fruitless_ticks() const {
+    return download_ ? download_->fruitless_ticks() : 0;
+  }
   [[nodiscard]] double fraction() const { return download_ ? download_->fraction() : 0; }
   [[nodiscard]] const std::shared_ptr<OuterState>& state() const { return state_; }
   [[nodiscard]] const Lineage& lineage() const { return lineage_; }

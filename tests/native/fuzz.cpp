@@ -81,7 +81,8 @@ std::vector<std::string> fuzz_seeds() {
   report.live = true;
   report.operation = {OpKind::round, "", 3, 3};
   report.vote = {1, 2, 0.5};
-  for (const Message& message : std::vector<Message>{report, report, Inquiry{"run"}, Leave()}) add(message);
+  for (const Message& message : std::vector<Message>{report, report, Inquiry{"run"}, Leave()})
+    add(message);
   return {lines, frames};
 }
 

@@ -18,8 +18,8 @@ std::vector<std::string> fuzz_seeds();
 namespace {
 
 void mutate(std::string& input, std::mt19937_64& dice) {
-  static constexpr std::array kNumbers{"0", "-1", "7", "2147483647", "4294967295",
-                                       "18446744073709551615", "1e308", "null", "[]"};
+  static constexpr std::array kNumbers{
+      "0", "-1", "7", "2147483647", "4294967295", "18446744073709551615", "1e308", "null", "[]"};
   const size_t at = 1 + (dice() % input.size());
   const size_t digit = input.find_first_of("0123456789", at);
   if (dice() % 4 != 0 && digit != std::string::npos) {

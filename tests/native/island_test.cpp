@@ -31,7 +31,8 @@ std::pair<int, std::string> listen_anywhere() {
 
 Result& await(Ticket& ticket) {
   if (ticket.wait_for(120s) != Ticket::Status::done) throw std::runtime_error("an operation hangs");
-  if (!ticket.result().outcome.error.empty()) throw std::runtime_error(ticket.result().outcome.error);
+  if (!ticket.result().outcome.error.empty())
+    throw std::runtime_error(ticket.result().outcome.error);
   return ticket.result();
 }
 
@@ -47,7 +48,8 @@ float anchor_after(uint64_t rounds) {
 }
 
 // Ranks are replicas. Rounds go on until `last` says so.
-void train(const IslandConfig& config, int listener, const std::function<bool(const Outcome&)>& last) {
+void train(const IslandConfig& config, int listener,
+           const std::function<bool(const Outcome&)>& last) {
   Island island(config, {{listener}, kToken});
   Offer offer{.model = {{"weight", {kValues}}},
               .layout = {.ranks = static_cast<uint32_t>(config.siblings.size()), .groups = {{}}}};
@@ -66,10 +68,12 @@ void train(const IslandConfig& config, int listener, const std::function<bool(co
     const Result& result = await(*ticket);
     if (result.adopted) state = result.adopted;
     if (result.update) state->apply(*result.update, arrays);
-    std::ranges::transform(state->anchor().floats(), weights.begin(), [](float g) { return g - 1; });
+    std::ranges::transform(state->anchor().floats(), weights.begin(),
+                           [](float g) { return g - 1; });
     const float expected = anchor_after(result.outcome.state.round);
     if (std::abs(weights.back() + 1 - expected) > 1e-3 * std::abs(expected)) {
-      throw std::runtime_error("a wrong anchor at round " + std::to_string(result.outcome.state.round));
+      throw std::runtime_error("a wrong anchor at round " +
+                               std::to_string(result.outcome.state.round));
     }
     if (last(result.outcome)) return;
     const Buffer ones = Buffer::allocate(kValues * sizeof(float));

@@ -36,7 +36,8 @@ Layout random_layout(const Model& model, Dice& dice) {
 // For each chunk, which value of which parameter lies at each of its positions.
 using Contents = std::map<uint32_t, std::vector<std::pair<uint32_t, uint64_t>>>;
 
-Contents contents_sent(const Model& model, const std::map<uint64_t, Layout>& layouts, uint64_t own) {
+Contents contents_sent(const Model& model, const std::map<uint64_t, Layout>& layouts,
+                       uint64_t own) {
   Contents contents;
   for (uint32_t rank = 0; rank < layouts.at(own).ranks; ++rank) {
     const Tiling tiling(model, layouts, own, rank);
@@ -47,7 +48,8 @@ Contents contents_sent(const Model& model, const std::map<uint64_t, Layout>& lay
       for (const Piece& piece : chunk.pieces) {
         for (const Stretch& stretch : tiling.stretches(piece)) {
           for (size_t i = 0; i < stretch.count; ++i) {
-            contents[chunk.id].emplace_back(shards[stretch.shard].parameter, stretch.in_parameter + i);
+            contents[chunk.id].emplace_back(shards[stretch.shard].parameter,
+                                            stretch.in_parameter + i);
           }
         }
       }
@@ -68,7 +70,8 @@ void each_value_leaves_each_island_once_and_in_the_same_place(Dice& dice) {
   std::map<uint64_t, Layout> layouts;
   for (uint64_t id = 0; id < 3; ++id) validate(model, layouts[id] = random_layout(model, dice));
   const Contents first = contents_sent(model, layouts, 0);
-  BOOST_TEST(first == contents_sent(model, layouts, 1) && first == contents_sent(model, layouts, 2));
+  BOOST_TEST(first == contents_sent(model, layouts, 1) &&
+             first == contents_sent(model, layouts, 2));
   std::vector<std::pair<uint32_t, uint64_t>> all;
   for (const auto& [id, chunk] : first) all.insert(all.end(), chunk.begin(), chunk.end());
   std::ranges::sort(all);

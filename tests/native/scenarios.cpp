@@ -14,7 +14,8 @@ std::unique_ptr<World> running(uint64_t seed, Conditions conditions, bool verbos
 void strike(World& world, std::vector<std::optional<Checkpoint>>& checkpoints) {
   const size_t slot = world.random(world.sites.size());
   const bool island = slot < world.conditions.islands;
-  if (!world.sites[slot]) return world.launch(slot, world.random(2) == 0 ? checkpoints[slot] : std::nullopt);
+  if (!world.sites[slot])
+    return world.launch(slot, world.random(2) == 0 ? checkpoints[slot] : std::nullopt);
   Site& site = *world.sites[slot];
   if (site.joined) checkpoints[slot] = site.checkpoint();
   switch (world.random(10)) {
@@ -195,13 +196,14 @@ void the_only_linking_island_is_the_coordinator(uint64_t seed, bool verbose) {
 }  // namespace
 
 std::vector<Scenario> scenarios() {
-  return {{"random_faults", random_faults},
-          {"coordinator_dies_between_two_commits", coordinator_dies_between_two_commits},
-          {"a_split_ties", a_split_ties},
-          {"donors_die_halfway_through_a_heal", donors_die_halfway_through_a_heal},
-          {"a_paused_island_does_not_commit_alone", a_paused_island_does_not_commit_alone},
-          {"two_islands_cannot_reach_each_other", two_islands_cannot_reach_each_other},
-          {"the_only_linking_island_is_the_coordinator", the_only_linking_island_is_the_coordinator}};
+  return {
+      {"random_faults", random_faults},
+      {"coordinator_dies_between_two_commits", coordinator_dies_between_two_commits},
+      {"a_split_ties", a_split_ties},
+      {"donors_die_halfway_through_a_heal", donors_die_halfway_through_a_heal},
+      {"a_paused_island_does_not_commit_alone", a_paused_island_does_not_commit_alone},
+      {"two_islands_cannot_reach_each_other", two_islands_cannot_reach_each_other},
+      {"the_only_linking_island_is_the_coordinator", the_only_linking_island_is_the_coordinator}};
 }
 
 }  // namespace zeroband::simulation

@@ -7,8 +7,7 @@ namespace {
 constexpr uint64_t kSteps = 3;
 
 Offer offer_of(uint32_t shards) {
-  Offer offer{.model = {{"weight", {6}}},
-              .layout = {.ranks = 1, .groups = {{0}}}};
+  Offer offer{.model = {{"weight", {6}}}, .layout = {.ranks = 1, .groups = {{0}}}};
   for (int64_t size = 6 / shards, offset = 0; offset < 6; offset += size) {
     offer.layout.shards.push_back({0, {{offset}, {size}}, 0});
   }
@@ -69,32 +68,33 @@ void Site::pump() {
   for (Action& action : node.value().take_actions()) world_.act(*this, std::move(action));
   if (slot == world_.conditions.islands) return;
   for (Directive& directive : node.value().take_directives()) {
-    std::visit(Overloaded{
-                   [&](View& next) {
-                     for (const std::string& reason : next.reasons) world_.say(slot, reason);
-                     view = std::move(next);
-                     index = view.find(id)->index;
-                   },
-                   [&](const Start& start) { on_start(start); },
-                   [&](const Fetch& order) {
-                     world_.say(slot, "fetches round " + std::to_string(order.round));
-                     start_ = {};
-                     downloaded_ = 0;
-                     fetch = order;
-                   },
-                   [&](const Adopt& adopt) { on_adopt(adopt.state); },
-                   [&](const Finish& finish) { on_finish(finish.outcome); },
-                   [&](const Halt& halt) {
-                     world_.say(slot, "halts: " + halt.reason);
-                     const bool timed_out = halt.reason.starts_with("gave up") &&
-                                            world_.conditions.round_timeout < 1min;
-                     require(timed_out || (!joined && halt.reason.find("unrelated") != std::string::npos),
-                             "an island saw an exception");
-                     halted = halt.reason;
-                   },
-                   [&](const Notice& notice) { world_.say(slot, "waits for " + notice.waiting); },
-               },
-               directive);
+    std::visit(
+        Overloaded{
+            [&](View& next) {
+              for (const std::string& reason : next.reasons) world_.say(slot, reason);
+              view = std::move(next);
+              index = view.find(id)->index;
+            },
+            [&](const Start& start) { on_start(start); },
+            [&](const Fetch& order) {
+              world_.say(slot, "fetches round " + std::to_string(order.round));
+              start_ = {};
+              downloaded_ = 0;
+              fetch = order;
+            },
+            [&](const Adopt& adopt) { on_adopt(adopt.state); },
+            [&](const Finish& finish) { on_finish(finish.outcome); },
+            [&](const Halt& halt) {
+              world_.say(slot, "halts: " + halt.reason);
+              const bool timed_out =
+                  halt.reason.starts_with("gave up") && world_.conditions.round_timeout < 1min;
+              require(timed_out || (!joined && halt.reason.find("unrelated") != std::string::npos),
+                      "an island saw an exception");
+              halted = halt.reason;
+            },
+            [&](const Notice& notice) { world_.say(slot, "waits for " + notice.waiting); },
+        },
+        directive);
   }
 }
 
@@ -169,8 +169,10 @@ void Site::download() {
   if (!fetch || downloaded_ != 0) return;
   const Fetch order = *fetch;
   for (const Place& place : view.places) {
-    const Site* donor = place.role == Role::active && !place.behind ? world_.find(place.id) : nullptr;
-    if (donor == nullptr || donor == this || donor->fetch || !world_.linked(*this, *donor)) continue;
+    const Site* donor =
+        place.role == Role::active && !place.behind ? world_.find(place.id) : nullptr;
+    if (donor == nullptr || donor == this || donor->fetch || !world_.linked(*this, *donor))
+      continue;
     if (world_.conditions.pause_for_joins && donor->start_.ballot == 0) continue;
     const bool warm = ++download_ticks_ >= world_.conditions.download_ticks;
     if (warm && donor->state.id == order.target) downloaded_ = donor->value;

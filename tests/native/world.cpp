@@ -63,8 +63,9 @@ Site* World::find(Id island) const {
 }
 
 size_t World::living() const {
-  return static_cast<size_t>(std::ranges::count_if(
-      std::span(sites).first(conditions.islands), [](const auto& site) { return site != nullptr; }));
+  return static_cast<size_t>(
+      std::ranges::count_if(std::span(sites).first(conditions.islands),
+                            [](const auto& site) { return site != nullptr; }));
 }
 
 Site* World::owner(const End& end) const { return end.closed ? nullptr : find(end.launch); }
@@ -73,7 +74,8 @@ void World::act(Site& site, Action action) {
   if (const auto* dial = std::get_if<Dial>(&action)) {
     // "seed" belongs to the standalone coordinator, or else to the first island.
     const size_t seed = conditions.standalone ? conditions.islands : 0;
-    const size_t target = dial->address == "seed" ? seed : std::stoul(dial->address.substr(1)) - 1000;
+    const size_t target =
+        dial->address == "seed" ? seed : std::stoul(dial->address.substr(1)) - 1000;
     Connection& made = connections_.emplace_back();
     made[0] = {site.slot, site.id, dial->connection};
     made[1] = {target};

@@ -7,7 +7,6 @@ import torch.distributed.optim
 import torch.distributed.pipelining
 import torch.distributed.tensor.parallel  # noqa: F401
 
-import tests.support.script
 import zeroband_ext._api
 import zeroband_ext.dropin.lifecycle  # noqa: F401
 

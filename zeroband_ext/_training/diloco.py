@@ -178,7 +178,7 @@ class DiLoCoTrainer(Trainer):
         if self.settings.sync_every.steps:
             self.tally.gap = schedule.gap_before(self.lineage["round"], self.settings)
         elif own is not None and (pace := notes_of(own).get("pace")):
-            paces = [notes_of(each).get("pace", pace) for each in outcome["contributors"]]
+            paces = [notes_of(each).get("pace") or pace for each in outcome["contributors"]]
             self.tally.gap = schedule.paced_gap(pace, paces, self.settings)
 
     @property

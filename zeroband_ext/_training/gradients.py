@@ -174,7 +174,8 @@ class GradientTrainer(Trainer):
         changed = []
         for (group, before), rates in zip(own, theirs, strict=False):
             for name, value in _rates_of(before).items():
-                if (new := rates.get(name, value)) != value:
+                new: Any = rates.get(name, value)
+                if new != value:
                     changed.append((group, name, before[name]))
                     if isinstance(before[name], Tensor):
                         new = torch.full_like(before[name], new)

@@ -136,9 +136,9 @@ class Models:
     def _note_tensor_parallelism(self, holdings: list[Holding]) -> None:
         """What a plan leaves alone is repeated along the mesh on which the rest is split."""
         meshes: dict[Holding, Any] = {
-            each: each.parameter.device_mesh
+            each: each.parameter.device_mesh  # type: ignore[attr-defined]
             for each in holdings
-            if is_dtensor(each.parameter)  # type: ignore[attr-defined]
+            if is_dtensor(each.parameter)
         }
         if not meshes:
             return

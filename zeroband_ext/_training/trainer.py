@@ -1,10 +1,9 @@
 """What every mode shares: taking stock of a model, joining the run, and holding a round."""
 
 import abc
-import hashlib
 import json
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +13,9 @@ from torch import Tensor
 
 from zeroband_ext import _core
 from zeroband_ext._island import Island, Json
-from zeroband_ext._log import log, printable
+from zeroband_ext._log import log
 from zeroband_ext._settings import Settings
-from zeroband_ext._training import generators, layout, record, resume, staging
+from zeroband_ext._training import fingerprints, layout, record, resume, staging
 from zeroband_ext._training.holdings import Holding, Piece, local_of
 from zeroband_ext._training.journal import Journal
 from zeroband_ext._training.layout import Slot
@@ -41,22 +40,6 @@ class Flight:
     copied: bool
     ticket: _core.Ticket | None = None
     began: float = field(default_factory=time.monotonic)
-
-
-def _identify(*parts: Any) -> int:
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") or 1
-
-
-def _digests(pieces: Iterable[tuple[Piece, Tensor]]) -> list[Any]:
-    return [[piece.name, piece.offset, staging.digest(values, piece)] for piece, values in pieces]
-
-
-def _combine(digests: Iterable[list[Any]]) -> int:
-    """The same for any sharding, and any number of replicas."""
-    totals: Counter[str] = Counter()
-    for name, _, digest in {(n, tuple(at), d) for rank in digests for n, at, d in rank}:
-        totals[name] += digest
-    return _identify(sorted((name, total % 2**64) for name, total in totals.items()))
 
 
 def _check_dtypes(holdings: Sequence[Holding]) -> None:
@@ -148,8 +131,8 @@ class Trainer(abc.ABC):
         values = self._fill(saved)
         self._restore(resumed, saved)
         if not (whole and settings.mode == "diloco"):
-            digest = ranks.agree(MOMENT, lambda: _digests(values), _combine)
-            self.lineage["id"] = _identify(self.lineage["id"], digest)
+            digest = fingerprints.of_values(ranks, MOMENT, values)
+            self.lineage["id"] = fingerprints.identify(self.lineage["id"], digest)
 
     def _prepare_with(self, added: Sequence[Tensor]) -> None:
         saved = {parameter: self.entry(parameter) for parameter in self.holdings}
@@ -157,20 +140,10 @@ class Trainer(abc.ABC):
 
     def _offer(self) -> None:
         settings, ranks = self.settings, self.island.ranks
-        frozen = (
-            (piece, staging.on_host(holding.local(), piece))
-            for holding in self.models.frozen
-            if not holding.parameter.is_meta and holding.parameter.layout == torch.strided
-            for piece in holding.pieces
-        )
-        traits = ranks.agree(
-            MOMENT,
-            lambda: _digests(frozen),
-            lambda all_: {"frozen": _combine(all_), "generators": generators.fingerprints()},
-        )
+        traits = fingerprints.traits(ranks, MOMENT, self.models.frozen)
         offer = {key: self._merged[key] for key in ("model", "layout")}
         self._state = _core.OuterState(
-            json.dumps({**offer, "traits": json.dumps(traits)}),
+            json.dumps({**offer, "traits": traits}),
             ranks.rank,
             settings.mode == "diloco",
             getattr(_core.Codec, settings.codec),
@@ -256,7 +229,8 @@ class Trainer(abc.ABC):
         island.mark("started")
         if first:
             self._journal.restart_clock()
-            self._meet(json.loads(ticket.places()))
+            places = json.loads(ticket.places())
+            fingerprints.compare_traits(places, island.id, self.settings.vary_data)
             if island.ranks.rank == 0:
                 self._sameness = Sameness(self.models.roots)
             if ticket.adopted() is not None and self.lineage["step"] > self.tally.steps:
@@ -270,34 +244,6 @@ class Trainer(abc.ABC):
             elif self.resumed and ticket.adopted() is None:
                 log.info("resumed at round %d, step %d", self.lineage["round"], self.tally.steps)
         return ticket, outcome
-
-    def _meet(self, places: list[Json]) -> None:
-        places = [place for place in places if place["traits"]]
-        position = [place["id"] for place in places].index(self.island.id)
-        traits = [json.loads(place["traits"]) for place in places]
-        own = traits[position]
-        differing = [
-            p["name"] for p, t in zip(places, traits, strict=True) if t["frozen"] != own["frozen"]
-        ]
-        if differing:
-            log.warning(
-                "the frozen weights of this island differ from those of %s, and rounds share only "
-                "what is trained; load the same base model everywhere",
-                printable(", ".join(differing)),
-            )
-        same = {
-            name
-            for earlier in traits[:position]
-            for name, fingerprint in own["generators"].items()
-            if earlier["generators"].get(name) == fingerprint
-        }
-        if same and self.settings.vary_data:
-            generators.move_apart(same, places[position]["index"])
-            log.info(
-                "reseeded the global generators (%s), which were in the same state as another "
-                "island's; ZEROBAND_VARY_DATA=0 leaves them alone",
-                ", ".join(sorted(same)),
-            )
 
     def _snapshot(self) -> bytes:
         raise NotImplementedError("only modes without an outer step send snapshots")

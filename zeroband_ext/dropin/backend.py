@@ -21,7 +21,8 @@ from zeroband_ext.dropin.patching import Function, wrap
 
 NAME = "zeroband"
 DEVICES = ["cpu", "cuda"]
-LONE_WARNING = """no DiLoCo is happening: this job is a lone island, on plain Gloo or NCCL. To turn it on:
+LONE_WARNING = """\
+no DiLoCo is happening: this job is a lone island, on plain Gloo or NCCL. To turn it on:
   at every site:    ZEROBAND_COORDINATOR=host:29700 ZEROBAND_TOKEN=... torchrun ... train.py
   within one job:   ZEROBAND_ISLAND_SIZE=node torchrun ... train.py
   on this machine:  zeroband run --islands 2 train.py"""
@@ -151,6 +152,7 @@ def _monitored_barrier(
         return original(group, timeout, wait_all_ranks)
     if isinstance(timeout, float):
         timeout = timedelta(seconds=timeout)
-    return (group or c10d._get_default_group()).monitored_barrier(
+    group = group or c10d._get_default_group()
+    return group.monitored_barrier(
         timeout or dist.default_pg_timeout, wait_all_ranks=wait_all_ranks
     )

@@ -30,7 +30,7 @@ def install() -> None:
 
 
 def _plan_load(original: Function, state_dict: Any, metadata: Any, *args: Any, **kw: Any) -> Any:
-    """A checkpoint from a plain run lacks our keys, and their templates say that they are absent."""
+    """A checkpoint from a plain run lacks our keys, whose templates say that they are absent."""
     missing = {
         key for key in state_dict if key.endswith(KEYS) and key not in metadata.state_dict_metadata
     }

@@ -48,9 +48,10 @@ def presence_with_hook() -> _process.Presence | None:
 
 
 def note_step(optimizer: Optimizer) -> None:
-    if not optimizer.state and optimizer not in _stateless:
-        if any(each.grad is not None for each in optimizers.parameters_of(optimizer)):
-            _stateless.add(optimizer)
+    if optimizer.state or optimizer in _stateless:
+        return
+    if any(each.grad is not None for each in optimizers.parameters_of(optimizer)):
+        _stateless.add(optimizer)
 
 
 def _is_template(entry: Entry) -> bool:

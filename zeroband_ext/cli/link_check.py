@@ -1,0 +1,93 @@
+"""The doctor's check of the links to other sites."""
+
+import socket
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from zeroband_ext import _log, _values
+from zeroband_ext._island import Island, Json
+from zeroband_ext.cli import advice
+from zeroband_ext.cli.findings import FAIL, NOTE, OK, Finding
+
+DIAL_SECONDS = 3
+LONG_ENOUGH_SECONDS = 2
+SIZES = [1 << 18 << 2 * step for step in range(6)]
+HOW_TO_OPEN = (
+    "To let them, set ZEROBAND_PORT and open that TCP port and the next ones, one for each rank; "
+    "behind NAT, also set ZEROBAND_ADVERTISE to the public host:port"
+)
+
+
+def _round_trip_to(place: Json) -> float | str:
+    """Seconds, or why there is no answer."""
+    if not place["addresses"][0]:
+        return "it dials out only"
+    times = []
+    try:
+        for _ in range(3):
+            began = time.monotonic()
+            socket.create_connection(
+                _values.host_and_port(place["addresses"][0]), DIAL_SECONDS
+            ).close()
+            times.append(time.monotonic() - began)
+    except OSError as error:
+        return error.strerror or "no answer"
+    return min(times)
+
+
+def _measure(island: Island, sites: int) -> tuple[int, float] | None:
+    """Bytes and seconds of the largest all-reduce that every site took part in."""
+    best = None
+    for size in [0, *SIZES]:
+        began = time.monotonic()
+        outcome = island.wait(island.core.sum_bytes(size))
+        seconds = time.monotonic() - began
+        if len(outcome["contributors"]) < sites:
+            break
+        if size:
+            best = size, seconds
+            if seconds > LONG_ENOUGH_SECONDS:
+                break
+    return best
+
+
+def check(island: Island, parameters: float, step_seconds: float) -> Iterator[Finding]:
+    island.core.prepare_for_calls()
+    island.wait_for_view(started=True)
+    others = [place for place in island.places() if place["id"] != island.id]
+    security = "with the same token" if island.settings.token else "without TLS"
+    yield OK, f"met {len(others)} other sites, {security}"
+    with ThreadPoolExecutor() as pool:
+        trips = list(pool.map(_round_trip_to, others))
+    for place, trip in zip(others, trips, strict=True):
+        site = f"{place['name']} at {place['addresses'][0] or 'no address'}"
+        if isinstance(trip, float):
+            yield OK, f"this site reaches {site}: round trip {trip * 1000:.1f} ms"
+        else:
+            yield NOTE, f"this site cannot dial {site} ({trip}), so that site must dial this one"
+    sites = len(others) + 1
+    measured = _measure(island, sites)
+    view = island.bulletin()["view"]
+    if any(place["accepts"] for place in view["places"] if place["id"] == island.id):
+        yield OK, f"other sites reach this one at {island.address}"
+    else:
+        address = island.address or "any address"
+        yield NOTE, f"no site has reached this one at {address}. {HOW_TO_OPEN}"
+    if measured is None:
+        yield FAIL, "not every site could take part in an all-reduce: one must accept all others"
+        return
+    round_trip = max((trip for trip in trips if isinstance(trip, float)), default=0.1)
+    size, seconds = measured
+    rate = size / max(seconds - 2 * round_trip, seconds / 2)
+    wire = rate * 2 * (sites - 1) / sites * 8 / 1e6
+    took = f"an all-reduce of {_log.size_text(size)} took {seconds:.2f} s"
+    yield OK, f"{took}: {wire:.0f} Mbit/s each way"
+    best = advice.advise(parameters, step_seconds, rate, round_trip)
+    advised = (
+        f"for {parameters / 1e6:,.0f} M parameters and {step_seconds:g} s a step, sharing the "
+        f"model takes {best.round_seconds:.1f} s. Set ZEROBAND_SYNC_EVERY={best.sync_every} "
+        f"ZEROBAND_CODEC={best.codec} ZEROBAND_FRAGMENTS={best.fragments} "
+        f"ZEROBAND_OVERLAP={best.overlap}"
+    )
+    yield OK, advised
