@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -8,8 +9,8 @@ for _name in [name for name in os.environ if name.startswith("ZEROBAND_")]:
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
+from benchmarks import wan  # noqa: E402
 from tests.support.cluster import Cluster  # noqa: E402
-from tests.support.namespaces import Network  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -24,9 +25,13 @@ def cluster(tmp_path):
 
 @pytest.fixture
 def network():
-    made = Network()
-    yield made
-    made.close()
+    with contextlib.ExitStack() as stack:
+        try:
+            made = stack.enter_context(wan.Wan())
+            made.host(1)
+        except wan.UnavailableError as error:
+            pytest.skip(str(error))
+        yield made
 
 
 @pytest.fixture(scope="session")

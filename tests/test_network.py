@@ -1,8 +1,6 @@
 """Addressing and partitions, between network namespaces."""
 
 import re
-import select
-import socket
 import subprocess
 import time
 
@@ -54,18 +52,14 @@ def test_any_members_address_leads_to_the_run(site):
 
 
 def test_islands_that_can_only_dial_out(site, network):
-    network.dial_out_only(2)
+    network.firewall(2)
     islands = [site("a", 1, 2, min_islands=3), site("b", 2, 2), site("c", 3, 2, advertise="none")]
     train(islands, layouts.fsdp2)
 
 
 def test_a_firewall_with_mapped_ports(site, network):
-    network.dial_out_only(2)
-    network.drop(1, "iifname eth0 ct state new tcp dport != { 29700, 5000, 5001 }")
-    for outer, inner in ((7000, 5000), (7001, 5001)):
-        network.rule(
-            1, "nat hook prerouting priority -100", f"tcp dport {outer} redirect to :{inner}"
-        )
+    network.firewall(2)
+    network.firewall(1, {29700: 29700, 7000: 5000, 7001: 5001})
     train([site("a", 1, 2, port=5000, advertise="10.77.0.1:7000"), site("b", 2, 2)], layouts.fsdp2)
 
 
@@ -91,20 +85,9 @@ def test_insecure_allows_a_trusted_network(site):
 
 
 def test_nothing_readable_crosses_the_network(site, cluster, network):
-    def listen(script):
-        script.tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
-        script.tap.bind(("eth0", 0))
-
-    def overheard(script):
-        packets = []
-        while select.select([script.tap], [], [], 0)[0]:
-            packets.append(script.tap.recv(1 << 17))
-        return b"".join(packets)
-
-    tap = cluster.launch("tap", namespaces=[network.host(1)])
-    tap.do(listen)
+    network.tap(cluster.folder / "tap")
     train([site("a", 1, run="plaintext-run"), site("b", 2, run="plaintext-run")])
-    heard = tap.do(overheard)
+    heard = (cluster.folder / "tap").read_bytes()
     assert b"ZBND" in heard and len(heard) > 10_000
     assert not any(word in heard for word in (b"plaintext-run", b"ballast", TOKEN.encode()))
 
@@ -112,6 +95,11 @@ def test_nothing_readable_crosses_the_network(site, cluster, network):
 def test_two_islands_that_cannot_reach_each_other_do_not_stall_the_run(site, network):
     network.split([2], [3])
     train([site("a", 1, min_islands=3), site("b", 2), site("c", 3)])
+
+
+def test_a_link_that_connects_but_carries_nothing_does_not_stall_the_run(site, network):
+    network.split([2], [3], longest_packet=1400)
+    train([site("a", 1, min_islands=3), site("b", 2), site("c", 3)], rounds=1)
 
 
 def test_an_address_that_cannot_be_reached_is_named(site, cluster, network):
@@ -155,8 +143,7 @@ def test_a_download_slower_than_three_rounds_survives_its_donor(site, network):
     a, b = islands = [site("a", 1, codec="int8"), site("b", 2, codec="int8")]
     together(islands, Script.join, ballast=BALLAST)
     together(islands, Script.rounds)
-    network.host(3)
-    network.throttle(3, "12mbit")
+    network.link(3, megabits=12)
     c = site("c", 3, codec="int8")
     c.start(Script.join, seed=1, ballast=BALLAST)
     sent = lambda: sum(s.bytes_sent for s in together(islands, Script.status))  # noqa: E731

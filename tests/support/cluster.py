@@ -86,7 +86,7 @@ def read_until(process, pattern):
 
 
 def _serve(pipe, environment, log, namespace):
-    from tests.support.namespaces import enter
+    from benchmarks.wan import enter
     from tests.support.script import Script
 
     os.environ.update(environment)

@@ -1,0 +1,64 @@
+"""Runs the benchmarks, prints their tables, and saves their figures and plots."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+from benchmarks import (
+    all_reduce,
+    chaos,
+    harness,
+    hooks,
+    kernels,
+    loss,
+    memory,
+    plots,
+    scale,
+    training,
+    wan,
+)
+
+BENCHMARKS = {
+    "kernels": kernels.measure,
+    "hooks": hooks.measure,
+    "loopback": all_reduce.measure_loopback,
+    "wan": all_reduce.measure_wan,
+    "training": training.measure,
+    "memory": memory.measure,
+    "scale": scale.measure,
+    "loss": loss.measure,
+    "chaos": chaos.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for name in arguments.names or BENCHMARKS:
+        measure = BENCHMARKS[name]
+        print(
+            f"\n## {name}\n\n{measure.__doc__ or sys.modules[measure.__module__].__doc__}\n",
+            flush=True,
+        )
+        try:
+            rows = measure()
+        except wan.UnavailableError as error:
+            print(f"skipped: {error}")
+            continue
+        print(harness.table(rows), flush=True)
+        (arguments.out / f"{name}.json").write_text(json.dumps(rows, indent=1))
+        if name in plots.PLOTS:
+            plots.PLOTS[name](rows, arguments.out / f"{name}.png")
+
+
+if __name__ == "__main__":
+    main()

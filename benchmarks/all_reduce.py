@@ -1,0 +1,122 @@
+"""All-reduce of float32: zeroband, Gloo and a bare exchange of the same bytes.
+
+Between real hosts with synchronised clocks, run this on each, with one ZEROBAND_TOKEN:
+
+    python -m benchmarks.all_reduce --index 0 a.example.org b.example.org
+"""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import zeroband_ext
+from benchmarks import harness, wan
+from benchmarks.bare import BareExchange
+from benchmarks.harness import Row
+
+PORT = 29800  # The coordinator's. The store and the bare exchange take the next ones.
+WARM_UPS = 3
+REPEATS = 7
+ROUND_TRIP = 0.1
+
+
+class Case(NamedTuple):
+    name: str
+    megabits: Sequence[int]
+    mebibytes: int
+    loss: float = 0
+    codecs: Sequence[str] = ("fp32",)
+
+
+CASES = [
+    Case("2 islands, 1 Gbit/s", [1000] * 2, 128, codecs=("fp32", "int8", "int4")),
+    Case("2 islands, 1 Gbit/s, 0.01% loss", [1000] * 2, 128, loss=1e-4),
+    Case("4 islands, 500 Mbit/s", [500] * 4, 64),
+    Case("3 islands at 500 Mbit/s, 1 at 100", [500, 500, 500, 100], 64),
+]
+
+
+def _island(
+    index: int, hosts: Sequence[str], port: int, mebibytes: int, codecs: Sequence[str]
+) -> Row:
+    remote = hosts[0] != "127.0.0.1"
+    secret = {"token": os.environ.get("ZEROBAND_TOKEN", harness.TOKEN)} if remote else {}
+    harness.join(coordinator=f"{hosts[0]}:{port}", min_islands=len(hosts), log="error", **secret)
+    zeroband_ext.global_group()
+    store = dist.TCPStore(hosts[0], port + 1, len(hosts), index == 0)
+    gloo = dist.ProcessGroupGloo(store, index, len(hosts))
+    tensor = torch.randn(mebibytes << 18)
+
+    def latest(value: float) -> float:
+        box = torch.tensor([value], dtype=torch.float64)
+        gloo.allreduce(box, dist.ReduceOp.MAX).wait()
+        return box.item()
+
+    def timed(
+        work: Callable[[], object], warm_ups: int = WARM_UPS, repeats: int = REPEATS
+    ) -> float:
+        times = []
+        for _ in range(warm_ups + repeats):
+            start = latest(time.time()) + (1 if remote else 0.05)
+            time.sleep(max(0, start - time.time()))
+            work()
+            times.append(latest(time.time() - start))
+        return statistics.median(times[warm_ups:])
+
+    row = {}
+    for codec in codecs:
+        group = zeroband_ext.global_group(codec)
+        name = "zeroband" if codec == "fp32" else codec
+        row[name] = timed(lambda group=group: dist.all_reduce(tensor, group=group))
+    row["Gloo"] = timed(lambda: gloo.allreduce(tensor).wait(), *((1, 3) if remote else ()))
+    bare = BareExchange(index, hosts, port + 2, remote, lambda: latest(0))
+    row["bare"] = timed(lambda: bare.all_reduce(tensor.nbytes))
+    return row
+
+
+def _emulated(case: Case) -> Row:
+    numbers = range(1, len(case.megabits) + 1)
+    with wan.Wan() as internet:
+        for number, megabits in zip(numbers, case.megabits, strict=True):
+            internet.link(number, megabits, ROUND_TRIP, case.loss)
+        hosts = [*map(wan.address_of, numbers)]
+        arguments = hosts, PORT, case.mebibytes, case.codecs
+        times = harness.on_each([*map(internet.host, numbers)], _island, *arguments)[0]
+    copies = 2 * (len(hosts) - 1) / len(hosts)
+    limit = copies * (case.mebibytes << 23) / (min(case.megabits) * 1e6)
+    return {"case": f"{case.name}, {case.mebibytes} MiB", "limit": limit, **times}
+
+
+def measure_wan() -> list[Row]:
+    """All-reduce over emulated links with a 100 ms round trip, in seconds."""
+    return [_emulated(case) for case in CASES]
+
+
+def measure_loopback() -> list[Row]:
+    """All-reduce of 256 MiB on loopback, in seconds."""
+    rows = []
+    for count in (2, 4):
+        arguments = ["127.0.0.1"] * count, PORT, 256, ["fp32"]
+        times = harness.on_each([None] * count, _island, *arguments)[0]
+        rows.append({"processes": count, **times, "of Gloo's": times["zeroband"] / times["Gloo"]})
+    return rows
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("hosts", nargs="+")
+    parser.add_argument("--index", type=int, required=True, help="this host's, from 0")
+    parser.add_argument("--mebibytes", type=int, default=128)
+    given = parser.parse_args()
+    if not os.environ.get("ZEROBAND_TOKEN"):
+        parser.error("set ZEROBAND_TOKEN to the same secret on each host")
+    codecs = ["fp32", "int8", "int4"]
+    print(harness.table([_island(given.index, given.hosts, PORT, given.mebibytes, codecs)]))

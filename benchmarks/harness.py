@@ -1,0 +1,78 @@
+"""Runs functions as islands of one rank, each in a process of its own, and prints tables."""
+
+import multiprocessing
+import os
+import socket
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch.distributed as dist
+
+from benchmarks import wan
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    ["torch._dynamo", "zeroband_ext._api", "zeroband_ext.dropin.lifecycle"]
+)
+TOKEN = "a benchmark's token"
+
+Row = dict[str, Any]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def join(**settings: Any) -> None:
+    os.environ.update({f"ZEROBAND_{name.upper()}": str(v) for name, v in settings.items()})
+    dist.init_process_group("zeroband", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _as_island(function: Callable[..., Any], index: int, namespace: str | None, *args: Any) -> Any:
+    if namespace:
+        wan.enter(namespace)
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth0" if namespace else "lo"
+    try:
+        return function(index, *args)
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def on_each(
+    namespaces: Sequence[str | None], function: Callable[..., Any], *args: Any
+) -> list[Any]:
+    """Calls `function(index, *args)` on all hosts at once. None stands for this machine."""
+    pools = [ProcessPoolExecutor(1, FORKS) for _ in namespaces]
+    try:
+        futures = [
+            pool.submit(_as_island, function, index, namespace, *args)
+            for index, (pool, namespace) in enumerate(zip(pools, namespaces, strict=True))
+        ]
+        return [future.result() for future in futures]
+    finally:
+        for pool in pools:
+            pool.shutdown(wait=False)
+
+
+def median_seconds(work: Callable[[], Any], repeats: int) -> float:
+    work()
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> str:
+    def text(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [names, ["---"] * len(names), *([text(r.get(n, "")) for n in names] for r in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

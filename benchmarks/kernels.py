@@ -1,0 +1,53 @@
+"""The fused kernels against torch's operators, on one thread."""
+
+import torch
+from torch import Tensor
+
+from benchmarks.harness import Row, median_seconds
+from zeroband_ext import _core
+
+VALUES = 64 << 20
+BLOCK = 256
+
+
+def _row(name: str, ours: float, theirs: float) -> Row:
+    return {
+        "kernel": name,
+        "zeroband, ms": ours * 1e3,
+        "torch, ms": theirs * 1e3,
+        "speed-up": theirs / ours,
+    }
+
+
+def measure() -> list[Row]:
+    weights, anchor, momentum, update = (torch.randn(VALUES) for _ in range(4))
+    anchor.grad = update
+    outer = torch.optim.SGD([anchor], lr=0.7, momentum=0.8, nesterov=True, fused=True)
+    encoded = torch.empty(_core.encoded_bytes(_core.Codec.int8, VALUES), dtype=torch.uint8)
+
+    def step() -> None:
+        torch.ops.zeroband.outer_step_(weights, anchor, momentum, update, 0.7, 0.8)
+
+    def torch_step() -> None:
+        outer.step()
+        weights.copy_(anchor)
+
+    def encode() -> None:
+        inputs = anchor.data_ptr(), weights.data_ptr(), _core.DType.float32
+        _core.encode_pseudo_gradient(_core.Codec.int8, *inputs, VALUES, encoded.data_ptr())
+
+    def torch_encode() -> tuple[Tensor, Tensor]:
+        blocks = (anchor - weights).view(-1, BLOCK)
+        scales = blocks.abs().amax(1, keepdim=True) / 127
+        return (blocks / scales).round().to(torch.int8), scales
+
+    rows = [
+        _row("outer step and write-back", median_seconds(step, 9), median_seconds(torch_step, 9))
+    ]
+    weights.normal_()
+    return [
+        *rows,
+        _row(
+            "pseudo-gradient and int8", median_seconds(encode, 9), median_seconds(torch_encode, 5)
+        ),
+    ]

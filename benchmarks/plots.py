@@ -1,0 +1,40 @@
+"""Bar charts of the benchmarks' rows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks.harness import Row
+
+OURS, OTHERS = "#2f6fde", "#98a2b3"
+
+
+def _bars(axes: Axes, values: dict[str, float], form: str) -> None:
+    colours = [OURS if name.startswith(("zeroband", "int")) else OTHERS for name in values]
+    axes.bar_label(axes.barh([*values], [*values.values()], color=colours), fmt=form, padding=3)
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _wan(rows: Sequence[Row], path: Path) -> None:
+    figure = Figure((9, 5), layout="constrained")
+    for axes, row in zip(figure.subplots(2, 2).flat, rows, strict=True):
+        _bars(axes, {k: v for k, v in row.items() if k not in ("case", "limit")}, "%.2f")
+        axes.axvline(row["limit"], color="black", linestyle=":", linewidth=1)
+        axes.set_title(row["case"], fontsize=10)
+    figure.supxlabel("seconds; the dotted line is float32 bytes / link rate", fontsize=10)
+    figure.savefig(path)
+
+
+def _training(rows: Sequence[Row], path: Path) -> None:
+    figure = Figure((9, 2.6), layout="constrained")
+    axes = figure.subplots()
+    _bars(axes, {row["run"]: row["training, %"] for row in rows}, "%.1f")
+    axes.set_xlabel("% of the time spent training")
+    figure.savefig(path)
+
+
+PLOTS = {"wan": _wan, "training": _training}
