@@ -43,13 +43,14 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(BYTES, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.tokens = nn.Embedding(BYTES, WIDTH)
+        self.positions = nn.Parameter(torch.zeros(CONTEXT, WIDTH))
         self.blocks = nn.Sequential(Block(), Block())
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, BYTES, bias=False)
 
     def forward(self, windows: Tensor) -> Tensor:
         """The loss of predicting each byte of the windows from those before it."""
-        x = self.tokens(windows[:, :-1]) + self.positions.weight
+        x = self.tokens(windows[:, :-1]) + self.positions
         logits = self.head(self.norm(self.blocks(x)))
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 

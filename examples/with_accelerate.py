@@ -6,13 +6,15 @@ import bytelm
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import set_seed
+from accelerate.utils import DataLoaderConfiguration, set_seed
 from torch.utils.data import DataLoader
 
 arguments = bytelm.parser(__doc__).parse_args()
 training, validation = bytelm.read_windows(arguments.data)
 dist.init_process_group(backend="zeroband")
-accelerator = Accelerator(cpu=not torch.cuda.is_available())
+# With this sampler, each island gets an order of its own.
+loading = DataLoaderConfiguration(use_seedable_sampler=True)
+accelerator = Accelerator(cpu=not torch.cuda.is_available(), dataloader_config=loading)
 
 set_seed(arguments.seed)
 model = bytelm.Transformer()

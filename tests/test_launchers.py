@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import psutil
-import pytest
 
 from tests.support.cluster import command, finish, read_until, variables
 from zeroband_ext.cli.run import divide_gpus
@@ -65,7 +64,17 @@ def test_an_island_that_never_joins_fails_the_command():
 
 
 def test_a_restarted_island_rejoins_and_ctrl_c_leaves_nothing_behind(tmp_path):
-    words = ["--max-restarts", 1, JOB, "--die-at", 4, "--until", tmp_path / "never"]
+    words = [
+        "--nproc-per-island",
+        2,
+        "--max-restarts",
+        1,
+        JOB,
+        "--die-at",
+        4,
+        "--until",
+        tmp_path / "never",
+    ]
     process = command("run", *words, sync_every=3)
     try:
         read_until(process, r"\[island1\].* joined at round")
@@ -74,21 +83,9 @@ def test_a_restarted_island_rejoins_and_ctrl_c_leaves_nothing_behind(tmp_path):
     finally:
         process.send_signal(signal.SIGINT)
     assert finish(process)[0] == 130
-    assert len(family) == 4
+    assert len(family) == 6
     psutil.wait_procs(family, timeout=5)
     assert not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
-
-
-@pytest.mark.slow
-def test_an_island_of_two_ranks_rejoins_after_a_restart(tmp_path):
-    words = ["--nproc-per-island", 2, "--max-restarts", 1, JOB, "--die-at", 4]
-    process = command("run", *words, "--until", tmp_path / "never", sync_every=3)
-    try:
-        read_until(process, r"\[island1\].* joined at round")
-        read_until(process, r"\[island1\].* round \d+ .* with island0, island1: ")
-    finally:
-        process.terminate()
-    assert finish(process)[0] == 128 + signal.SIGTERM
 
 
 def test_island_size_cuts_one_job():

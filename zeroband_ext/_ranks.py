@@ -4,6 +4,7 @@ It serves the few moments of set-up. It uses no process group, so no watchdog ru
 """
 
 import json
+import secrets
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -20,11 +21,15 @@ class Store(Protocol):
     def check(self, keys: list[str]) -> bool: ...
 
 
-def fetch(store: Store, key: str, who: str, seconds: float) -> Any:
+def fetch(
+    store: Store, key: str, who: str, seconds: float, meanwhile: Callable[[], None] | None = None
+) -> Any:
     """Polls, because Ctrl-C cannot interrupt a store's own wait."""
     began = time.monotonic()
     told = False
     while not store.check([key]):
+        if meanwhile is not None:
+            meanwhile()
         waited = time.monotonic() - began
         if waited > seconds:
             raise TimeoutError(f"gave up after ZEROBAND_ROUND_TIMEOUT of waiting for {who}")
@@ -33,6 +38,30 @@ def fetch(store: Store, key: str, who: str, seconds: float) -> Any:
             told = True
         time.sleep(min(0.001 + waited / 10, 0.1))
     return json.loads(store.get(key))
+
+
+def fresh_prefix(store: Store, rank: int, size: int, seconds: float) -> str:
+    """A key prefix that all ranks share, and that no earlier life of the job has used.
+
+    torchrun's store outlives a restart, and its nodes may count restarts differently. So each
+    rank takes only an answer to a number that it has just made up.
+    """
+    nonce = secrets.token_hex(8)
+    moment = "of this job to reach init_process_group"
+    if rank > 0:
+        store.set(f"zeroband/asks/{rank}", nonce)
+        prefix: str = fetch(store, f"zeroband/answers/{nonce}", f"rank 0 {moment}", seconds)
+        store.set(f"{prefix}/heard/{rank}", "0")
+        return prefix
+    prefix = f"zeroband/{nonce}"
+    for other in range(1, size):
+
+        def answer(asks: str = f"zeroband/asks/{other}") -> None:
+            if store.check([asks]):
+                store.set(f"zeroband/answers/{store.get(asks).decode()}", json.dumps(prefix))
+
+        fetch(store, f"{prefix}/heard/{other}", f"rank {other} {moment}", seconds, answer)
+    return prefix
 
 
 def _attempt(work: Callable[[], Any]) -> dict[str, Any]:

@@ -89,6 +89,10 @@ class Settings:
             )
 
     @property
+    def lone(self) -> bool:
+        return not self.coordinator and self.island_size is None
+
+    @property
     def beyond_loopback(self) -> bool:
         return bool(self.token) or self.insecure
 

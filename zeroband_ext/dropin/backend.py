@@ -74,6 +74,11 @@ def _new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
             _check_options(options)
             settings = _settings.resolve(options if ours else None)
             job.check(settings)
+            if not settings.lone:
+                from zeroband_ext.dropin.lifecycle import fresh_view
+
+                place = given["group_rank"], given["group_size"]
+                given["store"] = fresh_view(settings, given["store"], *place)
     elif is_default:
         _note_other_backend(backend, given["group_rank"], ours)
     group, store = original(*call.args, **call.kwargs)
@@ -103,7 +108,7 @@ def _check_options(options: Any) -> None:
 
 def _begin(settings: _settings.Settings, group: dist.ProcessGroup, store: dist.Store) -> None:
     _log.configure(settings.log, group.rank())
-    if not settings.coordinator and settings.island_size is None:
+    if settings.lone:
         _log.log.warning(LONE_WARNING)
         return
     from zeroband_ext.dropin import lifecycle

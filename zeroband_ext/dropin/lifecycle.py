@@ -2,7 +2,6 @@
 
 import atexit
 import dataclasses
-import itertools
 import os
 import secrets
 import socket
@@ -11,18 +10,15 @@ import torch.distributed as dist
 
 from zeroband_ext import _network, _process
 from zeroband_ext._island import Island
-from zeroband_ext._ranks import Ranks
+from zeroband_ext._ranks import Ranks, fresh_prefix
 from zeroband_ext._settings import Settings
 from zeroband_ext._values import Address
 from zeroband_ext.dropin import checkpoint, data, job, optimizer_state, steps
 
-_groups_made = itertools.count()
 
-
-def _private(store: dist.Store, generation: int) -> dist.Store:
-    """torchrun's store outlives both a restart and a destroyed group, and so do its keys."""
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"zeroband/{restarts}/{generation}", store)
+def fresh_view(settings: Settings, store: dist.Store, rank: int, size: int) -> dist.Store:
+    """Without the keys of earlier lives, which would send Gloo and NCCL to dead ranks."""
+    return dist.PrefixStore(fresh_prefix(store, rank, size, settings.round_timeout), store)
 
 
 def _within_job(
@@ -60,11 +56,12 @@ def _within_job(
 
 
 def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
-    generation, seed = next(_groups_made), None
+    seed = None
     if (cut := job.cut_here()) and job.store is not None:
-        whole = Ranks(_private(job.store, generation), cut.rank, cut.size, settings.round_timeout)
+        shared = fresh_view(settings, job.store, cut.rank, cut.size)
+        whole = Ranks(shared, cut.rank, cut.size, settings.round_timeout)
         settings, seed = _within_job(settings, cut, whole)
-    ranks = Ranks(_private(store, generation), rank, size, settings.round_timeout)
+    ranks = Ranks(dist.PrefixStore("zeroband", store), rank, size, settings.round_timeout)
     presence = _process.Presence(Island(settings, ranks, seed, dist.DistBackendError))
     _process.presence = presence
     os.environ[job.PARENT_VARIABLE] = str(os.getpid())
