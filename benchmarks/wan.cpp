@@ -106,7 +106,8 @@ class Internet {
     while (true) {
       std::vector<pollfd> watched{{STDIN_FILENO, POLLIN, 0}};
       for (const auto& [number, host] : hosts_) watched.push_back({host.device, POLLIN, 0});
-      const double wait = flying_.empty() ? 0.5 : std::clamp(flying_.begin()->first - now(), 0., .5);
+      const double wait =
+          flying_.empty() ? 0.5 : std::clamp(flying_.begin()->first - now(), 0., .5);
       const timespec timeout{0, static_cast<int64_t>(wait * 1e9)};
       ppoll(watched.data(), watched.size(), &timeout, nullptr);
       auto event = watched.begin();
@@ -132,7 +133,8 @@ class Internet {
     words >> number;
     Host& host = hosts_[number];
     if (verb == "host" && words >> path) host.device = open_device(path);
-    if (verb == "link" && words >> host.bits_per_second >> host.delay >> host.loss) host.delay /= 1e6;
+    if (verb == "link" && words >> host.bits_per_second >> host.delay >> host.loss)
+      host.delay /= 1e6;
     if (verb == "narrow" && words >> number) words >> host.longest_to[number];
     if (verb == "firewall") host.firewall = true;
     if (verb == "map" && words >> number) words >> host.inner_ports[number];
