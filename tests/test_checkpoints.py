@@ -1,6 +1,7 @@
 """The outer state in a script's own checkpoints."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,6 +76,25 @@ def test_a_resume_in_the_middle_of_a_round_is_exact(cluster, case):
     for before, after in zip(statuses, together(islands, Script.status), strict=True):
         assert (after.round, after.global_step) == (before.round, before.global_step)
         assert case == "in-place" or after.island_index == before.island_index
+    assert not any(island.warnings for island in islands)
+
+
+def test_a_checkpoint_of_format_1_goes_on_as_the_reference_does(cluster):
+    """It is from step 7, with a round in flight."""
+    cluster.settings |= {"overlap": 2}
+    islands = cluster.islands("ab")
+    together(islands, Script.build, seed=9)
+    together(islands, resume, Pickled(), Path(__file__).parent / "checkpoints/1", 7)
+    expected, sent = reference.DiLoCo(toy.model(), "ab"), None
+    for step in range(1, 12):
+        for name in "ab":
+            expected.step(name, step - 1)
+        if step % 3 == 0:
+            sent = expected.sent()
+        elif step % 3 == 2 and sent:
+            expected.round({"a": 3, "b": 3}, sent)
+    for name, weights in zip("ab", together(islands, Script.train, 4), strict=True):
+        toy.assert_close(weights, expected.sent()[name])
     assert not any(island.warnings for island in islands)
 
 

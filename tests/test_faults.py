@@ -189,7 +189,7 @@ def test_a_late_island_trips_no_watchdog_and_is_not_called_dead(cluster):
     islands = [cluster.launch(name, 2, heartbeat_timeout=1) for name in "ab"]
     together(islands, Script.init, timeout=timedelta(seconds=5))
     together(islands, Script.join, layouts.fsdp2, ballast=BALLAST)
-    islands[1].start(lambda _: sum(range(10**7)) and time.sleep(7))
+    islands[1].start(lambda _: sum(range(10**7)) and time.sleep(20))
     together(islands, Script.rounds)
     check(islands, ["ab"])
     assert "waiting for b to reach round 1" in islands[0].log

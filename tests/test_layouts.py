@@ -23,6 +23,7 @@ ROUNDS = 3
         (layouts.fsdp1, 3, toy.adam),
         (layouts.fsdp1_original, 3, toy.adam),
         (layouts.fsdp1_hybrid, 4, toy.adam),
+        (layouts.fsdp1_offload, 2, toy.adam),
         (layouts.fsdp2, 3, toy.adam),
         (layouts.fsdp2_meta, 2, toy.adam),
         (layouts.fsdp2_offload, 2, toy.adam),
@@ -30,6 +31,7 @@ ROUNDS = 3
         (layouts.tp, 2, toy.adam),
         (layouts.sequence, 2, toy.adam),
         (layouts.fsdp_tp, 4, toy.adam),
+        (layouts.fsdp_tp, 8, toy.adam),
         (layouts.hsdp_tp, 8, toy.adam),
     ],
 )

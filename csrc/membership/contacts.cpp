@@ -61,9 +61,8 @@ void Node::probe() {
       send(std::exchange(contact.connection, 0), std::nullopt);
       on_probe_lost(address, Loss::closed, "no answer");
     }
-    const Time period = contact.dead_since && !contact.seed ? kDeadProbePeriod
-                        : eager || contact.urgent           ? kEagerProbePeriod
-                                                            : kProbePeriod;
+    Time period = eager || contact.urgent ? kEagerProbePeriod : kProbePeriod;
+    if (contact.dead_since && !contact.seed) period = kDeadProbePeriod;
     if (contact.connection != 0 || now_ - contact.probed < period) continue;
     contact.probed = now_;
     contact.urgent = false;

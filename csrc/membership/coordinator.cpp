@@ -216,6 +216,7 @@ void Coordinator::tick(Time now) {
 
 std::string Coordinator::waiting() {
   std::vector<std::string> names;
+  names.reserve(awaited_.size());
   for (const auto& [id, entry] : awaited_) names.push_back(entry.peer.name);
   return names.empty() ? whom_awaited(group_) : list_of(names) + " to find the new coordinator";
 }

@@ -100,18 +100,23 @@ void Node::send(ConnectionId connection, std::optional<Message> message) {
   actions_.emplace_back(Letter{connection, std::move(message)});
 }
 
+// True if the coordinator had any.
+bool Node::deliver_letters() {
+  auto letters = coordinator_ ? coordinator_->take_letters() : std::vector<Letter>();
+  for (Letter& letter : letters) {
+    if (letter.connection != kOwn) {
+      actions_.emplace_back(std::move(letter));
+    } else if (letter.message && present_) {
+      from_coordinator(std::move(*letter.message));
+    }
+  }
+  return !letters.empty();
+}
+
 // Passes messages between the member, the coordinator and the outside until all are quiet.
 void Node::flush() {
   for (bool moved = true; moved && !left_;) {
-    moved = false;
-    for (Letter& letter : coordinator_ ? coordinator_->take_letters() : std::vector<Letter>()) {
-      moved = true;
-      if (letter.connection != kOwn) {
-        actions_.emplace_back(std::move(letter));
-      } else if (letter.message && present_) {
-        from_coordinator(std::move(*letter.message));
-      }
-    }
+    moved = deliver_letters();
     if (member_ && member_->halted()) return leave(now_);
     if (!member_ || !present_ || (!upstream_ && !coordinator_)) continue;
     if (member_->needs_hello()) {
@@ -177,35 +182,38 @@ void Node::on_view(View view) {
   member_->on_view(std::move(view));
 }
 
+void Node::reply(ConnectionId connection, Message last) {
+  send(connection, std::move(last));
+  send(connection, std::nullopt);
+}
+
+bool Node::turns_away(ConnectionId connection, const std::string& run) {
+  if (run != config_.run) {
+    reply(connection, Refusal{"this coordinator serves the run " + config_.run + ", not " + run});
+  } else if (!coordinator_) {
+    reply(connection, Redirect{upstream_ ? upstream_->address : ""});
+  }
+  return run != config_.run || !coordinator_;
+}
+
 void Node::from_visitor(ConnectionId connection, Message message) {
-  const auto reply = [&](Message last) {
-    send(connection, std::move(last));
-    send(connection, std::nullopt);
-  };
-  const auto turned_away = [&](const std::string& run) {
-    if (run != config_.run) {
-      reply(Refusal{"this coordinator serves the run " + config_.run + ", not " + run});
-    } else if (!coordinator_) {
-      reply(Redirect{upstream_ ? upstream_->address : ""});
-    }
-    return run != config_.run || !coordinator_;
-  };
   std::visit(Overloaded{
                  [&](Probe& probe) {
                    if (config_.serves_any_run && vacant()) config_.run = probe.run;
                    if (probe.run == config_.run && probe.from) learn(probe.from->address, true);
-                   reply(answer());
+                   reply(connection, answer());
                  },
                  [&](Hello& hello) {
-                   if (turned_away(hello.run)) return;
+                   if (turns_away(connection, hello.run)) return;
                    for (const std::string& address : hello.known) learn(address, false);
                    coordinator_->on_hello(now_, connection, std::move(hello));
                  },
                  [&](Inquiry& inquiry) {
-                   if (turned_away(inquiry.run.empty() ? config_.run : inquiry.run)) return;
+                   if (turns_away(connection, inquiry.run.empty() ? config_.run : inquiry.run))
+                     return;
                    Survey survey = coordinator_->survey(now_);
                    survey.run = config_.run;
-                   reply(std::move(survey));
+                   reply(connection, std::move(survey));
                  },
                  [&](Report& report) {
                    if (coordinator_) coordinator_->on_report(now_, connection, std::move(report));

@@ -45,7 +45,7 @@ class Node {
 
   // Changes the member, then tells the coordinator.
   template <class Change>
-  void update(Time now, Change change) {
+  void update(Time now, const Change& change) {
     observe(now);
     change(*member_);
     flush();
@@ -80,9 +80,12 @@ class Node {
   };
 
   void observe(Time now);
+  bool deliver_letters();
   void flush();
   void send(ConnectionId connection, std::optional<Message> message);
   void from_coordinator(Message message);
+  void reply(ConnectionId connection, Message last);
+  bool turns_away(ConnectionId connection, const std::string& run);
   void from_visitor(ConnectionId connection, Message message);
   void on_view(View view);
 

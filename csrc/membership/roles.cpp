@@ -129,10 +129,13 @@ void admit(Group& group) {
     const bool kept = seat->returning && seat->report.seniority != 0;
     seat->place.role = Role::active;
     seat->place.seniority = kept ? seat->report.seniority : ++seniority;
-    seat->fresh = !seat->returning && !seat->place.founder &&
-                  !(seat->report.live && seat->report.state.id == group.state.id);
+    const bool in_step = seat->report.live && seat->report.state.id == group.state.id;
+    seat->fresh = !seat->returning && !seat->place.founder && !in_step;
     if (!seat->report.active) group.reasons.push_back(seat->name() + " joined");
   }
+}
+
+void describe_places(Group& group) {
   for (Seat& seat : group.seats) {
     seat.returning = false;
     if (!seat.pending(OpKind::join)) seat.place.founder = false;
@@ -228,6 +231,7 @@ void assign_roles(Group& group, Time now) {
   const auto before = group.participants();
   drop_late(group, now);
   admit(group);
+  describe_places(group);
   choose_participants(group);
   assign_shares(group, before);
   explain_blocks(group);

@@ -45,8 +45,8 @@ Buffer BufferPool::take(size_t size) {
     if (large) {
       whole = std::exchange(spares_->large, {});
     } else if (auto after = spares_->small.upper_bound(capacity);
-               after != spares_->small.begin() && (--after)->first == capacity) {
-      whole = std::move(spares_->small.extract(after).mapped());  // The newest is still in cache.
+               after != spares_->small.begin() && std::prev(after)->first == capacity) {
+      whole = std::move(spares_->small.extract(--after).mapped());  // The newest is in cache.
       spares_->small_bytes -= capacity;
     }
   }

@@ -154,9 +154,8 @@ void Links::maintain(const LinkKey& key, Link& link) {
   for (auto next = link.strands.begin(); next != link.strands.end();) {
     const auto strand = next++;
     const auto& connection = strand->connection;
-    const Time heard = !connection            ? strand->since
-                       : connection->paused() ? now
-                                              : connection->heard();
+    Time heard = strand->since;
+    if (connection) heard = connection->paused() ? now : connection->heard();
     const bool unwanted = strand->dialled && !link.address && now - link.changed > kLinger;
     if (unwanted || now - heard > timeout_) {
       cut(key, strand);

@@ -2,7 +2,7 @@
 
 namespace zeroband {
 
-Mailbox::Mailbox(Loop& loop, std::shared_ptr<Stream> stream, Handlers handlers) {
+Mailbox::Mailbox(Loop& loop, std::shared_ptr<Stream> stream, const Handlers& handlers) {
   attach(loop, std::move(stream), handlers);
 }
 
@@ -29,7 +29,8 @@ void Mailbox::attach(Loop& loop, std::shared_ptr<Stream> stream, const Handlers&
              if (header.type != FrameType::message) throw PeerError("a frame out of place");
              return Intake{Intake::Kind::read, Buffer::allocate(header.length)};
            },
-       .on_frame = [deliver = handlers.on_message](Frame frame) { deliver(frame.payload.text()); },
+       .on_frame = [deliver =
+                        handlers.on_message](const Frame& frame) { deliver(frame.payload.text()); },
        .next_frame = [this]() -> std::optional<Frame> {
          if (queue_.empty()) return std::nullopt;
          Frame frame{{.type = FrameType::message}, std::move(queue_.front())};

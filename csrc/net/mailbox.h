@@ -16,7 +16,7 @@ class Mailbox {
     std::function<void(Setback, const std::string& detail)> on_lost;
   };
 
-  Mailbox(Loop& loop, std::shared_ptr<Stream> stream, Handlers handlers);
+  Mailbox(Loop& loop, std::shared_ptr<Stream> stream, const Handlers& handlers);
   Mailbox(Loop& loop, const Security& security, const std::string& address, Greeting greeting,
           Handlers handlers);
   Mailbox(const Mailbox&) = delete;

@@ -37,16 +37,16 @@ class Hub final : public Channel {
 
   void tell_leader(RankMessage message) override { hear(0, std::move(message)); }
 
-  void accept(Opened opened) override {
+  void accept(const Opened& opened) override {
     const Greeting& greeting = opened.greeting;
-    if (greeting.purpose == Purpose::control) return switchboard_.accept(std::move(opened.stream));
+    if (greeting.purpose == Purpose::control) return switchboard_.accept(opened.stream);
     const uint32_t rank = greeting.from_rank;
     if (greeting.from_island != island_ || rank == 0 || rank >= spokes_.size() ||
         !spokes_[rank].backlog) {
       return;
     }
     Spoke& spoke = spokes_[rank];
-    spoke.mailbox.emplace(loop_, std::move(opened.stream),
+    spoke.mailbox.emplace(loop_, opened.stream,
                           Mailbox::Handlers{[this, rank](std::string_view text) {
                                               hear(rank, from_json<RankMessage>(text));
                                             },

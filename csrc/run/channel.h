@@ -13,7 +13,7 @@ class Channel {
 
   virtual ~Channel() = default;
   virtual void tell_leader(RankMessage message) = 0;
-  virtual void accept(Opened /*opened*/) {}
+  virtual void accept(const Opened& /*opened*/) {}
   // Takes effect on rank 0 only, where the member lives.
   virtual void update_member(const std::function<void(Member&)>& /*change*/) {}
   // Leaves the run; drained() turns true once the others have been told.

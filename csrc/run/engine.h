@@ -72,7 +72,7 @@ class Engine {
   bool snapshot_asked_ = false;
   Id ballot_ = 0;
   // Frames from before these positions are stale.
-  std::pair<uint64_t, uint64_t> across_{};
+  std::pair<uint64_t, uint64_t> across_;
   uint64_t starts_ = 0;
   std::optional<CallSummand> call_;
   std::optional<RoundSummand> round_;

@@ -71,7 +71,7 @@ struct Island::Loops {
   }
 
   void admit(Opened opened) {
-    if (opened.greeting.purpose <= Purpose::channel) return channel->accept(std::move(opened));
+    if (opened.greeting.purpose <= Purpose::channel) return channel->accept(opened);
     on_engine(
         [opened = std::move(opened)](Engine& target) mutable { target.accept(std::move(opened)); });
   }

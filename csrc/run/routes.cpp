@@ -34,6 +34,12 @@ std::set<uint32_t> replica_partners(const Holding& holding) {
   return ranks;
 }
 
+std::set<uint32_t> all_ranks(const Position& self) {
+  std::set<uint32_t> all;
+  for (uint32_t rank = 0; rank < self.siblings.size(); ++rank) all.insert(rank);
+  return all;
+}
+
 }  // namespace
 
 std::map<LinkKey, std::string> links_needed(const View& view, const Position& self,
@@ -50,11 +56,7 @@ std::map<LinkKey, std::string> links_needed(const View& view, const Position& se
   };
   const Place* own = view.find(self.island);
   if (own == nullptr) return links;
-  if (makes_calls) {
-    std::set<uint32_t> all;
-    for (uint32_t rank = 0; rank < self.siblings.size(); ++rank) all.insert(rank);
-    add(self.island, self.siblings, all, Purpose::exchange);
-  }
+  if (makes_calls) add(self.island, self.siblings, all_ranks(self), Purpose::exchange);
   if (tiling != nullptr) {
     const auto replicas = replica_partners(*holding);
     add(self.island, self.siblings, replicas, Purpose::exchange);

@@ -69,7 +69,7 @@ Mailbox::Handlers Switchboard::handlers_for(ConnectionId id) {
 
 void Switchboard::accept(std::shared_ptr<Stream> stream) {
   const auto silent = [](const auto& entry) { return entry.first % 2 == 0 && !entry.second.spoke; };
-  if (static_cast<size_t>(std::ranges::count_if(lines_, silent)) >= kMaxSilentVisitors) {
+  if (std::cmp_greater_equal(std::ranges::count_if(lines_, silent), kMaxSilentVisitors)) {
     lines_.erase(std::ranges::find_if(lines_, silent));
   }
   if (lines_.size() >= kMaxLines) return;

@@ -1,5 +1,7 @@
 // The fuzz target. The first byte chooses what the rest is: frames on a connection, or lines of
 // messages for a coordinator. Anything but a PeerError is a bug.
+#include "fuzz.h"
+
 #include <sys/socket.h>
 #include <unistd.h>
 

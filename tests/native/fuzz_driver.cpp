@@ -9,12 +9,9 @@
 #include <string>
 #include <vector>
 
-extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size);
+#include "fuzz.h"
 
 namespace zeroband {
-
-std::vector<std::string> fuzz_seeds();
-
 namespace {
 
 void mutate(std::string& input, std::mt19937_64& dice) {

@@ -154,7 +154,7 @@ void donors_die_halfway_through_a_heal(uint64_t seed, bool verbose) {
   const Lineage own = loser.state;
   const uint64_t adoptions = loser.adoptions;
   const bool all_die = seed % 2 == 0;
-  for (size_t slot = 0; slot < (all_die ? 3 : 2); ++slot) world->crash(slot, seed % 4 < 2);
+  for (size_t slot = 0; slot < (all_die ? 3U : 2U); ++slot) world->crash(slot, seed % 4 < 2);
   world->converge();
   require(loser.state.work > own.work, "work was lost");
   require(loser.adoptions == adoptions + (all_die ? 0 : 1), "the state came from the wrong place");

@@ -118,7 +118,7 @@ class World {
   void run_for(Time duration);
   void run_until(const std::function<bool()>& done, const char* otherwise, Time limit = 40s);
   // Until every island has been in this many commits that all of them were in.
-  void converge(uint64_t commits = 3);
+  void converge(uint64_t wanted = 3);
 
   void act(Site& site, Action action);
   [[nodiscard]] bool passes(size_t from, size_t to) const { return !blocked_.contains({from, to}); }
