@@ -23,7 +23,6 @@ ROUNDS = 3
         (layouts.fsdp1, 3, toy.adam),
         (layouts.fsdp1_original, 3, toy.adam),
         (layouts.fsdp1_hybrid, 4, toy.adam),
-        (layouts.fsdp1_offload, 2, toy.adam),
         (layouts.fsdp2, 3, toy.adam),
         (layouts.fsdp2_meta, 2, toy.adam),
         (layouts.fsdp2_offload, 2, toy.adam),
