@@ -102,6 +102,18 @@ def test_a_link_that_connects_but_carries_nothing_does_not_stall_the_run(site, n
     train([site("a", 1, min_islands=3), site("b", 2), site("c", 3)], rounds=1)
 
 
+def test_with_no_third_island_such_a_link_costs_only_the_newer(site, network):
+    site("host", 1, min_islands=1).do(Script.status)
+    a, b = site("a", 2), site("b", 3, round_timeout=8)
+    train([a, b], rounds=1)
+    network.split([2], [3], longest_packet=1400)
+    stranded = b.start(Script.rounds)
+    a.do(Script.rounds)
+    check([a], ["ab", "a"])
+    with pytest.raises(RankError, match="gave up after ZEROBAND_ROUND_TIMEOUT"):
+        stranded.result()
+
+
 def test_an_address_that_cannot_be_reached_is_named(site, cluster, network):
     network.split([2], [3])
     a = site("a", 2, min_islands=1)
@@ -123,6 +135,7 @@ def test_a_split_of_two_and_two_heals_and_most_work_wins(site, network):
         i.start(Script.rounds, rounds) for i, rounds in zip(islands, (1, 1, 3, 3), strict=True)
     ]
     toy.assert_close(sides[0].result(), reference.diloco(["abcd", "ab"], ballast=BALLAST))
+    sides[2].result()
     check([c, d], ["abcd", "cd", "cd", "cd"])
     network.heal()
     eventually(
