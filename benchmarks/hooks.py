@@ -2,6 +2,7 @@
 
 import torch
 
+import zeroband_ext
 from benchmarks import harness
 from benchmarks.harness import Row
 
@@ -22,6 +23,8 @@ def _island(index: int, coordinator: str) -> Row:
     bare = harness.median_seconds(optimizer.step, STEPS)
     harness.join(coordinator=coordinator, min_islands=1, sync_every=10 * STEPS, log="error")
     hooked = harness.median_seconds(optimizer.step, STEPS)
+    if zeroband_ext.status().global_step < STEPS:
+        raise RuntimeError("the hooks have not counted the steps")
     return {
         "tensors": TENSORS,
         "step without hooks, us": bare * 1e6,

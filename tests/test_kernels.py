@@ -37,6 +37,14 @@ def test_the_outer_step_is_nesterov_sgd(outer_step, dtype, shape, strided):
     assert torch.equal(param, anchor.to(dtype))
 
 
+@pytest.mark.parametrize("size", [3, 16, 50])
+def test_the_outer_step_stays_within_a_parameter_at_any_alignment(outer_step, size):
+    for offset in range(17):
+        storage, anchor, update = torch.zeros(80), torch.zeros(size), torch.arange(1.0, size + 1)
+        outer_step(storage[offset : offset + size], anchor, torch.zeros(size), update, 1, 0)
+        assert torch.equal(storage, torch.nn.functional.pad(-update, (offset, 80 - offset - size)))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_opcheck(outer_step, dtype):
     arguments = torch.randn(4, 3).to(dtype), *(torch.randn(4, 3) for _ in range(3)), 0.7, 0.8

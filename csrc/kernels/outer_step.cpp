@@ -1,7 +1,13 @@
 #include "kernels/outer_step.h"
 
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cstring>
 #include <numeric>
 
 namespace zeroband {
@@ -28,17 +34,47 @@ ZEROBAND_INLINE double sum_of_squares(std::span<const float> values) {
   return std::accumulate(lanes.begin(), lanes.end(), 0.0);
 }
 
+template <class Value>
+ZEROBAND_INLINE void nesterov(Value& anchor, Value& momentum, const Value& update,
+                              OuterRates rates) {
+  momentum = (rates.momentum * momentum) + update;
+  anchor -= rates.lr * (update + (rates.momentum * momentum));
+}
+
 template <class T, bool kWrite = true>
 ZEROBAND_INLINE void step(T* __restrict weights, float* __restrict anchor,
                           float* __restrict momentum, const float* __restrict update, size_t count,
                           OuterRates rates) {
   for (size_t i = 0; i < count; ++i) {
-    const float velocity = (rates.momentum * momentum[i]) + update[i];
-    const float moved = anchor[i] - (rates.lr * (update[i] + (rates.momentum * velocity)));
-    momentum[i] = velocity;
-    anchor[i] = moved;
-    if constexpr (kWrite) weights[i] = static_cast<T>(moved);
+    nesterov(anchor[i], momentum[i], update[i], rates);
+    if constexpr (kWrite) weights[i] = static_cast<T>(anchor[i]);
   }
+}
+
+// Writes the weights past the cache: an ordinary store first reads the line that it replaces.
+ZEROBAND_INLINE void stream_step(float* weights, float* anchor, float* momentum,
+                                 const float* update, size_t count, OuterRates rates) {
+  size_t i = 0;
+#ifdef __SSE__
+  using Line = float __attribute__((vector_size(64)));
+  constexpr size_t kLine = sizeof(Line) / sizeof(float);
+  i = std::min(count, -std::bit_cast<uintptr_t>(weights) % sizeof(Line) / sizeof(float));
+  step(weights, anchor, momentum, update, i, rates);
+  for (; i + kLine <= count; i += kLine) {
+    Line moved;
+    Line velocity;
+    Line change;
+    std::memcpy(&moved, anchor + i, sizeof(Line));
+    std::memcpy(&velocity, momentum + i, sizeof(Line));
+    std::memcpy(&change, update + i, sizeof(Line));
+    nesterov(moved, velocity, change, rates);
+    std::memcpy(momentum + i, &velocity, sizeof(Line));
+    std::memcpy(anchor + i, &moved, sizeof(Line));
+    for (size_t j = i; j < i + kLine; j += 4) _mm_stream_ps(weights + j, _mm_loadu_ps(anchor + j));
+  }
+  _mm_sfence();
+#endif
+  step(weights + i, anchor + i, momentum + i, update + i, count - i, rates);
 }
 
 }  // namespace
@@ -71,7 +107,7 @@ ZEROBAND_VECTORISED void outer_step(void* weights, DType dtype, float* anchor, f
   } else if (dtype == DType::float16) {
     step(static_cast<Float16*>(weights), anchor, momentum, update.data(), count, rates);
   } else {
-    step(static_cast<float*>(weights), anchor, momentum, update.data(), count, rates);
+    stream_step(static_cast<float*>(weights), anchor, momentum, update.data(), count, rates);
   }
 }
 
