@@ -1,5 +1,8 @@
 """The fused kernels against torch's operators, on one thread."""
 
+import statistics
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,9 +11,13 @@ from zeroband_ext import _core
 
 VALUES = 64 << 20
 BLOCK = 256
+TURNS = 15
 
 
-def _row(name: str, ours: float, theirs: float) -> Row:
+def _row(name: str, *works: Callable[[], object]) -> Row:
+    # In turns, so that both meet the same disturbances.
+    turns = [[median_seconds(work, 1) for work in works] for _ in range(TURNS)]
+    ours, theirs = map(statistics.median, zip(*turns, strict=True))
     return {
         "kernel": name,
         "zeroband, ms": ours * 1e3,
@@ -41,13 +48,6 @@ def measure() -> list[Row]:
         scales = blocks.abs().amax(1, keepdim=True) / 127
         return (blocks / scales).round().to(torch.int8), scales
 
-    rows = [
-        _row("outer step and write-back", median_seconds(step, 9), median_seconds(torch_step, 9))
-    ]
+    stepping = _row("outer step and write-back", step, torch_step)
     weights.normal_()
-    return [
-        *rows,
-        _row(
-            "pseudo-gradient and int8", median_seconds(encode, 9), median_seconds(torch_encode, 5)
-        ),
-    ]
+    return [stepping, _row("pseudo-gradient and int8", encode, torch_encode)]

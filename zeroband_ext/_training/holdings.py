@@ -70,7 +70,10 @@ class FlatHolding(Holding):
 
 
 def checksum(local: Tensor) -> int:
-    return int(local.float().contiguous().view(torch.int32).sum(dtype=torch.int64)) | 1
+    # In parts, because the sum takes a 64-bit copy.
+    parts = local.reshape(-1).split(1 << 16 if local.is_cpu else 1 << 22)
+    sums = (part.float().contiguous().view(torch.int32).sum(dtype=torch.int64) for part in parts)
+    return int(sum(sums)) | 1
 
 
 def boxes_of(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[Extents, Extents]]:
