@@ -23,7 +23,10 @@ void Node::observe(Time now) {
   if (!paused) return;
   patient_until_ = now + config_.heartbeat_timeout;
   if (member_) member_->on_pause();
-  if (upstream_) upstream_->heard = now;
+  if (upstream_) {
+    upstream_->heard = now;
+    upstream_->spans_a_pause = true;
+  }
   if (coordinator_) coordinator_->on_pause(now, kOwn, config_.heartbeat_timeout);
 }
 
@@ -166,6 +169,7 @@ void Node::on_view(View view) {
     upstream_->redirects = 0;
     upstream_->host = view.host.id;
     learn(view.host.address, false);
+    if (!upstream_->spans_a_pause) patient_until_ = now_;  // It knows the run's islands again.
   }
   peers_.clear();
   // An island that is out of step may be left with only others like it.

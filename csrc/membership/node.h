@@ -68,6 +68,7 @@ class Node {
     Time heard;
     int redirects;
     Id host = 0;
+    bool spans_a_pause = false;  // What arrives on it may be old.
   };
   struct Contact {
     bool seed = false;

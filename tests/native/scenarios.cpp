@@ -166,13 +166,30 @@ void a_paused_island_does_not_commit_alone(uint64_t seed, bool verbose) {
   world->run_for(Time(seed % 500));
   paused.frozen_until = world->now + 4s;
   world->run_for(4s);
+  const uint64_t adoptions = paused.adoptions;
   world->run_until(
       [&] {
         require(world->commits[paused.last_ballot].size() > 1, "it committed alone");
-        return paused.full_commits > 0 && paused.adoptions > 0 &&
+        return paused.full_commits > 0 && paused.adoptions > adoptions &&
                paused.state.id == world->sites[(seed + 1) % 3]->state.id;
       },
       "it does not rejoin");
+}
+
+// The wait for unknown islands that follows a pause ends once the run has been found again.
+void the_others_die_just_after_an_island_returns(uint64_t seed, bool verbose) {
+  const auto world = running(seed, {.islands = 3, .min_islands = 3, .download_ticks = 1}, verbose);
+  Site& paused = *world->sites[2];
+  paused.frozen_until = world->now + 4s;
+  world->run_for(4s);
+  const uint64_t adoptions = paused.adoptions;
+  world->run_until([&] { return paused.adoptions > adoptions; }, "it does not rejoin");
+  world->crash(0);
+  world->crash(1);
+  const uint64_t round = paused.state.round;
+  paused.training_until = world->now;
+  world->run_for(kHeartbeat / 2);
+  require(paused.state.round > round, "it waits for islands that are known to be dead");
 }
 
 void two_islands_cannot_reach_each_other(uint64_t seed, bool verbose) {
@@ -202,6 +219,7 @@ std::vector<Scenario> scenarios() {
       {"a_split_ties", a_split_ties},
       {"donors_die_halfway_through_a_heal", donors_die_halfway_through_a_heal},
       {"a_paused_island_does_not_commit_alone", a_paused_island_does_not_commit_alone},
+      {"the_others_die_just_after_an_island_returns", the_others_die_just_after_an_island_returns},
       {"two_islands_cannot_reach_each_other", two_islands_cannot_reach_each_other},
       {"the_only_linking_island_is_the_coordinator", the_only_linking_island_is_the_coordinator}};
 }
