@@ -11,6 +11,7 @@
 
 #include "net/connection.h"
 #include "net/handshake.h"
+#include "net/speedometer.h"
 
 namespace zeroband {
 
@@ -48,13 +49,16 @@ class Links {
   // Offers paused frames again.
   void resume();
   void tick();
+  // Each tick: measures the links, and chooses how many connections they use.
+  void measure(bool busy);
+  void end_operation();
 
   [[nodiscard]] bool up(const LinkKey& key) const;
   [[nodiscard]] size_t queued(const LinkKey& key) const;
   [[nodiscard]] Health health() const;
   [[nodiscard]] uint64_t bytes_sent() const { return bytes_sent_; }
-  // Bytes that have arrived at other machines since the last call.
-  uint64_t take_bytes_delivered();
+  // To all other machines together; 0 until it is known.
+  [[nodiscard]] double bytes_per_second() const { return speed_.bytes_per_second(); }
 
  private:
   using Time = std::chrono::milliseconds;
@@ -63,7 +67,8 @@ class Links {
     std::shared_ptr<Connection> connection;
     bool dialled = false;
     Time since{};
-    uint64_t acknowledged = 0;
+    uint64_t delivered = 0;
+    bool spare = false;  // It takes no frames, because the others fill the link.
 
     // The acceptor's first ping says that the dialler has reached the right rank.
     [[nodiscard]] bool up() const { return connection && (!dialled || connection->greeted()); }
@@ -76,10 +81,12 @@ class Links {
     Time back_off{};
     std::list<Strand> strands;
     std::deque<LazyFrame> queue;
+    Speedometer speed;
   };
   using StrandRef = std::list<Strand>::iterator;
 
   void maintain(const LinkKey& key, Link& link);
+  static uint64_t gauge(Link& link);
   [[nodiscard]] size_t strands_to_dial(const LinkKey& key, const Link& link) const;
   void dial(const LinkKey& key, Link& link);
   void attach(const LinkKey& key, StrandRef strand, std::shared_ptr<Stream> stream);
@@ -96,6 +103,7 @@ class Links {
   size_t remote_links_ = 0;
   Time ticked_;
   uint64_t bytes_sent_ = 0;
+  Speedometer speed_;
 };
 
 }  // namespace zeroband

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <mutex>
 #include <set>
@@ -96,7 +97,13 @@ TcpFigures Socket::figures() const {
   tcp_info info{};
   socklen_t length = sizeof(info);
   getsockopt(descriptor_, IPPROTO_TCP, TCP_INFO, &info, &length);
-  return {std::chrono::microseconds(info.tcpi_min_rtt), info.tcpi_bytes_acked};
+  uint32_t buffer = 0;
+  length = sizeof(buffer);
+  getsockopt(descriptor_, SOL_SOCKET, SO_SNDBUF, &buffer, &length);
+  const uint64_t segment = info.tcpi_snd_mss;
+  return {std::chrono::microseconds(info.tcpi_min_rtt),
+          info.tcpi_bytes_acked + (info.tcpi_sacked * segment),
+          std::min<uint64_t>({info.tcpi_snd_cwnd * segment, info.tcpi_snd_wnd, buffer})};
 }
 
 void Socket::tune() const {

@@ -21,7 +21,8 @@ std::string error_text(int number);
 
 struct TcpFigures {
   std::chrono::microseconds round_trip{};  // The least seen.
-  uint64_t bytes_acknowledged = 0;
+  uint64_t bytes_delivered = 0;            // In order or not.
+  uint64_t window = 0;                     // The most that may be in flight now.
 };
 
 class Socket {

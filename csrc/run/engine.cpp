@@ -70,7 +70,7 @@ void Engine::begin_next() {
     bulletin.busy = !jobs_.empty();
     bulletin.operations += jobs_.empty() ? 0 : 1;
     bulletin.bytes_sent = links_.bytes_sent();
-    bulletin.bytes_per_second = speedometer_.bytes_per_second();
+    bulletin.bytes_per_second = links_.bytes_per_second();
     bulletin.fraction = 0;
   });
 }
@@ -169,7 +169,7 @@ void Engine::start(const Start& start) {
   }
   exchange_ = std::make_shared<Exchange>(loop_, links_, pool_, *summand, terms_of(start),
                                          [this] { on_complete(); });
-  links_.take_bytes_delivered();  // Those from before do not belong in the first window.
+  links_.measure(false);  // Bytes from before do not belong in the first window.
   exchange_->start();
   links_.resume();
 }
@@ -209,7 +209,7 @@ void Engine::finish(const Outcome& outcome) {
   }
   drop_attempt();
   snapshot_asked_ = false;
-  speedometer_.end_operation();
+  links_.end_operation();
   breaks_.end_operation();
   jobs_.pop_front();
   begin_next();
@@ -282,7 +282,7 @@ void Engine::tick() {
   }
   report_download();
   const Time now = clock_now();
-  speedometer_.sample(now, exchange_ ? links_.take_bytes_delivered() : 0);
+  links_.measure(exchange_ != nullptr);
   auto [unreachable, settled] = links_.health();
   unreachable.insert(breaks_.unusable().begin(), breaks_.unusable().end());
   LinkHealth health{{unreachable.begin(), unreachable.end()}, settled, accepts_};
@@ -293,7 +293,7 @@ void Engine::tick() {
   health_ = std::move(health);
   pulsed_ = now;
   figures_.bytes_sent = links_.bytes_sent();
-  figures_.bytes_per_second = speedometer_.bytes_per_second();
+  figures_.bytes_per_second = links_.bytes_per_second();
   tell_leader_(Pulse{health_, figures_});
   board_.post([&](Bulletin& bulletin) {
     bulletin.bytes_sent = figures_.bytes_sent;

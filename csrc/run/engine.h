@@ -6,7 +6,6 @@
 #include "run/breaks.h"
 #include "run/round_summand.h"
 #include "run/routes.h"
-#include "run/speedometer.h"
 #include "run/transfers.h"
 
 namespace zeroband {
@@ -81,7 +80,6 @@ class Engine {
   Fetched reported_;
   LinkHealth health_;
   Figures figures_;
-  Speedometer speedometer_;
   Time pulsed_{};
   Ticker ticker_;
 };
