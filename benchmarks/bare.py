@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-CONNECTIONS_PER_ISLAND = 16
+CONNECTIONS_PER_ISLAND = 8  # Enough for 1 Gbit/s at 100 ms; more only fight each other.
 PIECE = memoryview(bytes(1 << 18))
 
 

@@ -91,6 +91,8 @@ struct Host {
 
 int open_device(const std::string& name_space) {
   checked(setns(checked(open(name_space.c_str(), O_RDONLY), "namespace"), CLONE_NEWNET), "setns");
+  // Slow flows would send packets of two segments, too many for this loop; now 32 KB at 100 ms.
+  std::ofstream("/proc/sys/net/ipv4/tcp_tso_rtt_log") << 16;
   const int device = checked(open("/dev/net/tun", O_RDWR | O_NONBLOCK), "/dev/net/tun");
   ifreq request{};
   std::ranges::copy(std::string_view("eth0"), std::begin(request.ifr_name));

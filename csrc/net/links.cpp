@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/striping.h"
+
 namespace zeroband {
 namespace {
 
@@ -10,10 +12,6 @@ using namespace std::chrono_literals;
 // With default socket buffers a connection moves about 3 MB each round trip. One for each 6 ms
 // therefore lets an island fill some 4 Gbit/s at any distance.
 constexpr std::chrono::microseconds kRoundTripPerStrand = 6ms;
-// More connections than it takes to keep a link full only fight each other, and lose packets.
-// A pipe is the link's speed times its round trip; the second lets a higher speed be seen.
-constexpr double kPipesInFlight = 2;
-constexpr size_t kLeastStrands = 2;
 constexpr size_t kMaxIslandStrands = 32;
 constexpr size_t kMaxLinkStrands = 2 * kMaxIslandStrands;
 constexpr size_t kMaxLinks = 4096;
@@ -73,7 +71,7 @@ size_t Links::strands_to_dial(const LinkKey& key, const Link& link) const {
   const size_t for_island =
       std::min(static_cast<size_t>(round_trip / kRoundTripPerStrand), kMaxIslandStrands);
   const size_t for_link =
-      std::max(kLeastStrands, for_island / (ranks_ * std::max<size_t>(remote_links_, 1)));
+      std::max<size_t>(2, for_island / (ranks_ * std::max<size_t>(remote_links_, 1)));
   const bool peer_dials = !std::ranges::all_of(link.strands, &Strand::dialled) ||
                           clock_now() - measured->since < kWaitForPeerToDial;
   return peer_dials ? for_link / 2 : for_link;
@@ -102,7 +100,7 @@ void Links::attach(const LinkKey& key, StrandRef strand, std::shared_ptr<Stream>
   strand->handshake.reset();
   const auto next_frame = [this, key, strand]() -> std::optional<Frame> {
     auto& queue = links_.at(key).queue;
-    if (queue.empty() || !strand->up() || strand->spare) return std::nullopt;
+    if (queue.size() <= strand->least_backlog || !strand->up()) return std::nullopt;
     const LazyFrame make = std::move(queue.front());
     queue.pop_front();
     Frame frame = make();
@@ -216,19 +214,22 @@ Links::Health Links::health() const {
 // Returns the bytes that have arrived since the last call.
 uint64_t Links::gauge(Link& link) {
   uint64_t delivered = 0;
-  size_t in_use = 0;
-  double room = 0;
+  std::vector<Strand*> strands;
+  std::vector<double> windows;
+  std::chrono::duration<double> round_trip{};
   for (Strand& strand : link.strands) {
     if (!strand.up() || strand.connection->socket().peer_is_loopback()) continue;
     const TcpFigures figures = strand.connection->socket().figures();
     const uint64_t total = std::max(strand.delivered, figures.bytes_delivered);
     delivered += total - std::exchange(strand.delivered, total);
-    const double pipe =
-        link.speed.bytes_per_second() * std::chrono::duration<double>(figures.round_trip).count();
-    const bool spare = pipe > 0 && in_use >= kLeastStrands && room >= kPipesInFlight * pipe;
-    if (std::exchange(strand.spare, spare) && !spare) strand.connection->wake();
-    ++in_use;
-    room += static_cast<double>(figures.window);
+    strands.push_back(&strand);
+    windows.push_back(static_cast<double>(figures.window));
+    round_trip = figures.round_trip;
+  }
+  const auto backlogs = least_backlogs(windows, link.speed.bytes_per_second() * round_trip.count());
+  for (size_t i = 0; i < strands.size(); ++i) {
+    strands[i]->least_backlog = backlogs[i];
+    if (link.queue.size() > backlogs[i]) strands[i]->connection->wake();
   }
   return delivered;
 }

@@ -68,7 +68,7 @@ class Links {
     bool dialled = false;
     Time since{};
     uint64_t delivered = 0;
-    bool spare = false;  // It takes no frames, because the others fill the link.
+    size_t least_backlog = 0;  // It takes a frame only while more than this many wait.
 
     // The acceptor's first ping says that the dialler has reached the right rank.
     [[nodiscard]] bool up() const { return connection && (!dialled || connection->greeted()); }
