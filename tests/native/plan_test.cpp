@@ -1,10 +1,11 @@
-// Seeded properties of tiles and slices.
+// Seeded properties of tiles, slices and striping.
 #include <boost/core/lightweight_test.hpp>
 #include <cmath>
 #include <numeric>
 #include <random>
 
 #include "plan/slices.h"
+#include "plan/striping.h"
 #include "plan/tiling.h"
 
 namespace zeroband {
@@ -97,6 +98,27 @@ void no_other_shares_are_faster(Dice& dice) {
   }
 }
 
+void the_widest_connections_fill_a_link(Dice& dice) {
+  std::vector<double> windows(1 + (dice() % 16));
+  for (double& window : windows) window = static_cast<double>(1 + (dice() % 1000));
+  const auto pipe = static_cast<double>(dice() % 4 == 0 ? 0 : dice() % 3000);
+  const auto backlogs = least_backlogs(windows, pipe);
+  BOOST_TEST(std::ranges::min(backlogs) == 0);  // Or the last frame would never leave.
+  double room = 0;
+  double narrowest = HUGE_VAL;
+  for (size_t i = 0; i < windows.size(); ++i) {
+    for (size_t j = 0; j < windows.size(); ++j) {
+      BOOST_TEST(windows[i] <= windows[j] || backlogs[i] <= backlogs[j]);
+    }
+    if (backlogs[i] == kSpare) continue;
+    room += windows[i];
+    narrowest = std::min(narrowest, windows[i]);
+  }
+  const bool all_in_use = std::ranges::max(backlogs) != kSpare;
+  BOOST_TEST(pipe == 0 ? all_in_use : room - narrowest < 2 * pipe);
+  BOOST_TEST(all_in_use || room >= 2 * pipe);
+}
+
 }  // namespace
 }  // namespace zeroband
 
@@ -105,6 +127,7 @@ int main() try {
     zeroband::Dice dice(seed);
     zeroband::each_value_leaves_each_island_once_and_in_the_same_place(dice);
     zeroband::no_other_shares_are_faster(dice);
+    zeroband::the_widest_connections_fill_a_link(dice);
     if (boost::detail::test_errors() != 0) std::cout << "FAILED with seed " << seed << '\n';
   }
   return boost::report_errors();
