@@ -1,6 +1,7 @@
 #include "net/buffer.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
@@ -61,6 +62,15 @@ Buffer BufferPool::take(size_t size) {
     }
   });
   return {lease, whole.data(), size};
+}
+
+void release_zeros(std::span<std::byte> zeros) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  void* first = zeros.data();
+  size_t size = zeros.size();
+  if (std::align(page, page, first, size) != nullptr) {
+    madvise(first, size - (size % page), MADV_DONTNEED);
+  }
 }
 
 }  // namespace zeroband

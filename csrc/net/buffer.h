@@ -54,4 +54,7 @@ class BufferPool {
   std::shared_ptr<Spares> spares_ = std::make_shared<Spares>();
 };
 
+// Gives back the pages behind heap memory that is all zeros. It still reads as zeros.
+void release_zeros(std::span<std::byte> zeros);
+
 }  // namespace zeroband

@@ -56,6 +56,14 @@ void bind_kernels(py::module_& module) {
     decode(codec, at<std::byte>(in), {at<float>(out), count});
   });
   module.def(
+      "shift",
+      [](uintptr_t weights, uintptr_t anchor, uintptr_t sent, DType dtype, size_t count) {
+        shift(at<void>(weights), dtype, {at<float>(anchor), count}, at<void>(sent));
+      },
+      Unlocked());
+  module.def("release_zeros",
+             [](uintptr_t address, size_t size) { release_zeros({at<std::byte>(address), size}); });
+  module.def(
       "digest_box",
       [](uintptr_t values, std::vector<int64_t> offset, std::vector<int64_t> size,
          const std::vector<int64_t>& shape) {

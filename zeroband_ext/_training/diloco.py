@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
 from zeroband_ext import _core
-from zeroband_ext._island import Json
+from zeroband_ext._island import Island, Json
 from zeroband_ext._log import log
+from zeroband_ext._settings import Settings
 from zeroband_ext._training import record, schedule, staging
 from zeroband_ext._training.holdings import Piece
 from zeroband_ext._training.layout import Slot
@@ -17,9 +19,12 @@ from zeroband_ext._training.trainer import Flight, Trainer, notes_of
 
 
 class DiLoCoTrainer(Trainer):
-    _paced_seconds = 0.0
-    _paced_steps = 0
-    _stepped_at: float | None = None
+    def __init__(self, island: Island, settings: Settings) -> None:
+        super().__init__(island, settings)
+        self._copier = staging.Copier()
+        self._paced_seconds = 0.0
+        self._paced_steps = 0
+        self._stepped_at: float | None = None
 
     def _conditions(self) -> list[str]:
         return [" ".join(f"{name}={value}" for name, value in self.settings.shared().items())]
@@ -116,12 +121,9 @@ class DiLoCoTrainer(Trainer):
         with torch.profiler.record_function("zeroband::round_begin"):
             self.models.reshard()
             fragment = self._fragment
-            hosts = [
-                staging.on_host(slot.holding.local(), slot.piece, copy)
-                if slot.fragment == fragment
-                else None
-                for slot in self._slots
-            ]
+            due = [(s.holding.local(), s.piece) for s in self._slots if s.fragment == fragment]
+            staged = self._copier.copy(due) if copy else starmap(staging.on_host, due)
+            hosts = [next(staged) if slot.fragment == fragment else None for slot in self._slots]
             flight = Flight(hosts, *self.tally.send(fragment), copied=copy)
             note = {"pace": self._paced_seconds / self._paced_steps} if self._paced_steps else {}
             self._paced_seconds, self._paced_steps = 0, 0

@@ -1,6 +1,7 @@
 """Moves values between a script's tensors and the contiguous host arrays that the core works on."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -10,6 +11,7 @@ from zeroband_ext import _core
 from zeroband_ext._training.holdings import Piece
 
 CHUNK_VALUES = 1 << 22
+CACHE_LINE = 64
 NATIVE = {
     torch.float32: _core.DType.float32,
     torch.bfloat16: _core.DType.bfloat16,
@@ -53,12 +55,39 @@ def read_into(host: Tensor, local: Tensor, piece: Piece) -> Tensor:
     return host
 
 
+def _within_reach(local: Tensor) -> bool:
+    return local.is_cpu and local.is_contiguous() and local.dtype in NATIVE
+
+
+def _host_dtype(local: Tensor) -> torch.dtype:
+    return local.dtype if local.dtype in NATIVE else torch.float32
+
+
 def on_host(local: Tensor, piece: Piece, copy: bool = False) -> Tensor:
     """The piece's own memory if the core can work on that and no copy is asked for."""
-    if local.is_cpu and local.is_contiguous() and local.dtype in NATIVE and not copy:
+    if _within_reach(local) and not copy:
         return values_of(local, piece)
-    dtype = local.dtype if local.dtype in NATIVE else torch.float32
-    return read_into(torch.empty(piece.count, dtype=dtype, device="cpu"), local, piece)
+    host = torch.empty(piece.count, dtype=_host_dtype(local), device="cpu")
+    return read_into(host, local, piece)
+
+
+class Copier:
+    """Copies pieces into the same host memory each time: fresh pages cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def copy(self, sources: Sequence[tuple[Tensor, Piece]]) -> Iterator[Tensor]:
+        """Overwrites the copies that it gave before."""
+        sizes = [
+            math.ceil(piece.count * _host_dtype(local).itemsize / CACHE_LINE) * CACHE_LINE
+            for local, piece in sources
+        ]
+        if len(self._memory) < sum(sizes):
+            self._memory = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+        rooms = self._memory[: sum(sizes)].split_with_sizes(sizes)
+        for (local, piece), room in zip(sources, rooms, strict=True):
+            yield read_into(room.view(_host_dtype(local))[: piece.count], local, piece)
 
 
 def write(local: Tensor, piece: Piece, host: Tensor) -> None:
@@ -71,6 +100,10 @@ def write(local: Tensor, piece: Piece, host: Tensor) -> None:
 def shift(local: Tensor, piece: Piece, anchor: Tensor, sent: Tensor) -> None:
     """Moves the weights by anchor - sent, which keeps the steps taken since they were sent."""
     weights = values_of(local, piece)
+    if _within_reach(local) and sent.dtype == local.dtype:
+        addresses = weights.data_ptr(), anchor.data_ptr(), sent.data_ptr()
+        _core.shift(*addresses, NATIVE[local.dtype], piece.count)
+        return
     for chunk in _chunks(piece.count):
         weights[chunk].add_((anchor[chunk] - sent[chunk]).to(weights.device))
     if not local.is_contiguous():

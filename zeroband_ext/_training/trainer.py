@@ -208,6 +208,9 @@ class Trainer(abc.ABC):
         entry = {
             key: record.blank_like(parameter, count) for key in record.arrays_for(self.settings)
         }
+        if record.SENT in entry:  # Most of it stays zero: at most one fragment is in flight.
+            blank = local_of(entry[record.SENT])
+            _core.release_zeros(blank.data_ptr(), blank.nbytes)
         for index in self._slots_of[parameter]:
             slot = self._slots[index]
             arrays = self._arrays(slot)
