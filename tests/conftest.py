@@ -1,10 +1,13 @@
 import contextlib
 import os
+import signal
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for _name in [name for name in os.environ if name.startswith("ZEROBAND_")]:
     del os.environ[_name]
+# A shell's background job ignores Ctrl-C, and every process that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
