@@ -41,8 +41,9 @@ def test_the_simulator():
     simulate(program("simulate"), 3000, 300)
 
 
-def test_256_simulated_islands_commit_rounds():
-    assert "256 islands" in run(program("simulate"), "scale", 256)
+@pytest.mark.parametrize("count", [64, pytest.param(256, marks=pytest.mark.slow)])
+def test_many_simulated_islands_commit_rounds(count):
+    assert f"{count} islands" in run(program("simulate"), "scale", count)
 
 
 def test_plans():
