@@ -4,6 +4,7 @@ A step sleeps 100 ms, as if on a GPU. Everything else counts as time lost.
 """
 
 import contextlib
+import statistics
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -92,27 +93,36 @@ def _torchft(index: int, fragments: int, overlap: int, codec: str) -> float:
     return share
 
 
-# torchft's quantisation needs a GPU.
-RUNS: list[tuple[Callable[..., float], int, int, str]] = [
-    (_zeroband, 3, 6, "int8"),
-    (_zeroband, 1, 0, "int8"),
-    (_zeroband, 3, 9, "fp32"),
-    (_zeroband, 1, 0, "fp32"),
-    (_torchft, 3, 9, "fp32"),
-    (_torchft, 1, 0, "fp32"),
+# System, fragments, overlap, codec and repeats. One stalled transfer moves the first run's figure,
+# so it is repeated. torchft's quantisation needs a GPU.
+RUNS: list[tuple[Callable[..., float], int, int, str, int]] = [
+    (_zeroband, 3, 9, "int8", 7),
+    (_zeroband, 1, 0, "int8", 1),
+    (_zeroband, 3, 9, "fp32", 1),
+    (_zeroband, 1, 0, "fp32", 1),
+    (_torchft, 3, 9, "fp32", 1),
+    (_torchft, 1, 0, "fp32", 1),
 ]
+
+
+def _percent(system: Callable[..., float], *settings: object) -> float:
+    with wan.Wan() as internet:
+        for number in (1, 2):
+            internet.link(number, megabits=200, round_trip=0.1)
+        hosts = [internet.host(1), internet.host(2)]
+        return 100 * min(harness.on_each(hosts, system, *settings))
 
 
 def measure() -> list[Row]:
     rows = []
-    for system, fragments, overlap, codec in RUNS:
-        with wan.Wan() as internet:
-            for number in (1, 2):
-                internet.link(number, megabits=200, round_trip=0.1)
-            hosts = [internet.host(1), internet.host(2)]
-            share = min(harness.on_each(hosts, system, fragments, overlap, codec))
+    for system, fragments, overlap, codec, repeats in RUNS:
+        shares = [_percent(system, fragments, overlap, codec) for _ in range(repeats)]
         rounds = f"{fragments} fragments, overlap {overlap}" if overlap else "blocking"
         rows.append(
-            {"run": f"{system.__name__[1:]}, {codec}, {rounds}", "training, %": 100 * share}
+            {
+                "run": f"{system.__name__[1:]}, {codec}, {rounds}",
+                "training, %": statistics.median(shares),
+                "each repeat": ", ".join(f"{share:.1f}" for share in shares),
+            }
         )
     return rows
