@@ -7,11 +7,13 @@ Between real hosts with synchronised clocks, run this on each, with one ZEROBAND
 
 import argparse
 import os
+import socket
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -108,6 +110,14 @@ def measure_loopback() -> list[Row]:
     return rows
 
 
+def _interface_towards(host: str) -> str:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, PORT))  # Only chooses a route.
+        own = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, found in interfaces if any(each.address == own for each in found))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -118,5 +128,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     if not os.environ.get("ZEROBAND_TOKEN"):
         parser.error("set ZEROBAND_TOKEN to the same secret on each host")
+    # Gloo would use the address of this machine's name, which is often loopback.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_towards(given.hosts[given.index - 1]))
     codecs = ["fp32", "int8", "int4"]
     print(harness.table([_island(given.index, given.hosts, PORT, given.mebibytes, codecs)]))
