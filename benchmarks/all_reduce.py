@@ -7,7 +7,6 @@ Between real hosts with synchronised clocks, run this on each, with one ZEROBAND
 
 import argparse
 import os
-import socket
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ import zeroband_ext
 from benchmarks import harness, wan
 from benchmarks.bare import BareExchange
 from benchmarks.harness import Row
+from zeroband_ext._network import own_host_towards
 
 PORT = 29800  # The coordinator's. The store and the bare exchange take the next ones.
 WARM_UPS = 3
@@ -111,11 +111,11 @@ def measure_loopback() -> list[Row]:
 
 
 def _interface_towards(host: str) -> str:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, PORT))  # Only chooses a route.
-        own = probe.getsockname()[0]
-    interfaces = psutil.net_if_addrs().items()
-    return next(name for name, found in interfaces if any(each.address == own for each in found))
+    own = own_host_towards(host)
+    for name, found in psutil.net_if_addrs().items():
+        if any(each.address == own for each in found):
+            return name
+    raise SystemExit(f"no interface of this machine leads to {host}")
 
 
 if __name__ == "__main__":
