@@ -36,6 +36,10 @@ class Options:
     port: int | None = None
     advertise: str | None = None
     default: bool | None = None
+    replace: bool | None = None
+    check: str | None = None
+    buffers: str | None = None
     vary_data: bool | None = None
+    data_shard: str | None = None
     log: str | None = None
     nccl: Any = None

@@ -10,7 +10,7 @@ from typing import Any
 
 from zeroband_ext import _values as values
 from zeroband_ext._options import Options
-from zeroband_ext._values import Address, Period
+from zeroband_ext._values import Address, Part, Period
 
 PREFIX = "ZEROBAND_"
 CODECS = ("fp32", "bf16", "int8", "int4")
@@ -40,7 +40,11 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "port": values.whole(0, 65535),
     "advertise": values.host_and_port,
     "default": values.flag,
+    "replace": values.flag,
+    "check": values.choice("error", "warn"),
+    "buffers": values.choice("local", "shared"),
     "vary_data": values.flag,
+    "data_shard": values.part,
     "log": values.choice("debug", "info", "warning", "error", "critical"),
 }
 
@@ -67,7 +71,11 @@ class Settings:
     port: int = 0
     advertise: Address | None = None
     default: bool = False
+    replace: bool = False
+    check: str = "error"
+    buffers: str = "local"
     vary_data: bool = True
+    data_shard: Part | None = None
     log: str = "info"
 
     def __post_init__(self) -> None:

@@ -30,6 +30,16 @@ class Period(NamedTuple):
         return str(self.steps) if self.steps else f"{self.seconds:g}s"
 
 
+class Part(NamedTuple):
+    """One of several disjoint parts of the data."""
+
+    number: int  # From 0.
+    of: int
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.of}"
+
+
 def flag(value: Any) -> bool:
     word = str(value).lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -131,3 +141,10 @@ def island_size(value: Any) -> int | str:
         return "node" if str(value).lower() == "node" else whole(1)(value)
     except ValueError:
         raise ValueError("a number of ranks, or node") from None
+
+
+def part(value: Any) -> Part:
+    found = re.fullmatch(r"([0-9]{1,6}) */ *([0-9]{1,6})", str(value))
+    if found is None or int(found[1]) >= int(found[2]):
+        raise ValueError("i/n for part i of n, counted from 0, such as 0/2 and 1/2")
+    return Part(int(found[1]), int(found[2]))
