@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from zeroband_ext import _core, _torch_layer
+from zeroband_ext import _compat, _core, _torch_layer
 from zeroband_ext._process import Presence
 
 
@@ -19,6 +19,7 @@ class _RankInGroup(dict[int, int]):
 
 
 def group_of(presence: Presence, codec: str) -> dist.ProcessGroup:
+    _compat.require("global_group")
     island = presence.island
     if island.closed:
         raise island.failure("this island has left the run")

@@ -1,19 +1,19 @@
 """Gets the outer state through Distributed Checkpoint's templates and conversions."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import default_planner
-from torch.distributed.checkpoint import state_dict as conversions
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils import _pytree
 
+from zeroband_ext import _compat
 from zeroband_ext._log import log
 from zeroband_ext._training import record
 from zeroband_ext.dropin import folders, fsdp1, optimizer_state, optimizers
-from zeroband_ext.dropin.patching import Function, wrap
+from zeroband_ext.dropin.patching import Function
 
 KEYS = (record.HEADER, record.ANCHOR, record.MOMENTUM, record.SENT)
 
@@ -21,12 +21,49 @@ _templates_on_one_device = False
 
 
 def install() -> None:
-    wrap(default_planner, "create_default_local_load_plan", _plan_load)
-    wrap(conversions, "_unflatten_optim_state_dict", _unflatten)
-    wrap(conversions, "_load_optim_state_dict", _load)
-    wrap(conversions, "_get_optim_state_dict", _get)
+    _compat.install(
+        "plain_checkpoints",
+        {"create_default_local_load_plan": _plan_load},
+        {f"{_compat.DCP}:DefaultLoadPlanner.create_local_plan": _lacks_our_keys},
+    )
+    _compat.install(
+        "flattened_state",
+        {"_unflatten_optim_state_dict": _unflatten},
+        {f"{_compat.OPTIMIZER}.load_state_dict": _loads_flattened},
+    )
+    _compat.install(
+        "full_state",
+        {"_load_optim_state_dict": _load, "_get_optim_state_dict": _get},
+        {f"{_compat.OPTIMIZER}.state_dict": _loads_in_full},
+    )
     fsdp1.install()
     folders.install()
+
+
+def _lacks_our_keys(planner: Any) -> bool:
+    saved = planner.metadata.state_dict_metadata
+    return any(key.endswith(KEYS) and key not in saved for key in planner.state_dict)
+
+
+def _load_in_progress_has(option: str) -> bool:
+    """Looks at the stack, because the script may have imported these functions long ago."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name in ("set_state_dict", "set_optimizer_state_dict") and getattr(
+            frame.f_locals.get("options"), option, False
+        ):
+            return optimizer_state.presence_with_hook() is not None
+        frame = frame.f_back
+    return False
+
+
+def _loads_flattened(*_: Any, **__: Any) -> bool:
+    return _load_in_progress_has("flatten_optimizer_state_dict")
+
+
+def _loads_in_full(optimizer: Optimizer) -> bool:
+    on_host = all(each.is_cpu for each in optimizers.parameters_of(optimizer))
+    return not on_host and _load_in_progress_has("full_state_dict")
 
 
 def _plan_load(original: Function, state_dict: Any, metadata: Any, *args: Any, **kw: Any) -> Any:
@@ -79,8 +116,10 @@ def _get(original: Function, *args: Any, **kwargs: Any) -> Any:
     state = original(*args, **kwargs)
     if not _templates_on_one_device or optimizer_state.presence_with_hook() is None:
         return state
-    tensors = (each for each in tree_leaves(state) if isinstance(each, torch.Tensor))
+    tensors = (each for each in _pytree.tree_leaves(state) if isinstance(each, torch.Tensor))
     device = next((each.device for each in tensors if each.ndim and not each.is_cpu), None)
     if device is None:
         return state
-    return tree_map_only(torch.Tensor, lambda each: each.to(device) if each.ndim else each, state)
+    return _pytree.tree_map_only(
+        torch.Tensor, lambda each: each.to(device) if each.ndim else each, state
+    )

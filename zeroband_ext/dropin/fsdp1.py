@@ -3,16 +3,33 @@
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import fully_sharded_data_parallel as fsdp
 
+from zeroband_ext import _compat
 from zeroband_ext._training import record
 from zeroband_ext.dropin import optimizer_state
-from zeroband_ext.dropin.patching import Function, wrap
+from zeroband_ext.dropin.patching import Function
+
+CONVERSIONS = (
+    "optim_state_dict",
+    "optim_state_dict_to_load",
+    "full_optim_state_dict",
+    "sharded_optim_state_dict",
+    "shard_full_optim_state_dict",
+    "flatten_sharded_optim_state_dict",
+    "scatter_full_optim_state_dict",
+)
 
 
 def install() -> None:
-    wrap(fsdp, "_optim_state_dict", _unflatten)
-    wrap(fsdp, "_flatten_optim_state_dict", _flatten)
+    _compat.install(
+        "fsdp1_state",
+        {"_optim_state_dict": _unflatten, "_flatten_optim_state_dict": _flatten},
+        {f"{_compat.FSDP1}:FullyShardedDataParallel.{name}": _has_hook for name in CONVERSIONS},
+    )
+
+
+def _has_hook(*_: Any, **__: Any) -> bool:
+    return optimizer_state.presence_with_hook() is not None
 
 
 def _with_headers_as(state: dict[Any, Any], tensors: bool) -> dict[Any, Any]:

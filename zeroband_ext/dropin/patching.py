@@ -1,6 +1,7 @@
 """The one way in which torch's functions are replaced."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -19,4 +20,5 @@ def wrap(owner: Any, name: str, wrapper: Function) -> None:
         return wrapper(original, *args, **kwargs)
 
     setattr(wrapped, MARK, wrapper)
-    setattr(owner, name, wrapped)
+    static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+    setattr(owner, name, staticmethod(wrapped) if static else wrapped)

@@ -1,0 +1,250 @@
+"""The one table of what is taken from torch beyond its public interface, and of all patches.
+
+Code that reads a private name calls `require(feature)` first, once it knows that the script uses
+the feature. Code that patches calls `install`. Neither imports a private name at its top.
+So a torch that has changed a name breaks one feature, by name, and only for those who use it.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from zeroband_ext import _process
+from zeroband_ext._log import log
+from zeroband_ext._torch_names import Fields, Name, find, owner_of, shown
+from zeroband_ext.dropin.patching import Function, wrap
+
+TESTED = ((2, 11), (2, 16))
+
+C10D = "torch.distributed.distributed_c10d"
+RENDEZVOUS = "torch.distributed.rendezvous"
+OPTIMIZER = "torch.optim.optimizer:Optimizer"
+DCP = "torch.distributed.checkpoint"
+FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
+
+
+class Feature(NamedTuple):
+    purpose: str  # Completes "zeroband cannot ...".
+    names: list[Name | Fields]
+
+
+FEATURES = {
+    "groups": Feature(
+        "make process groups",
+        [
+            Name(
+                f"{C10D}:_new_process_group_helper",
+                "group_size, group_rank, global_ranks_in_group, backend, store, *, "
+                "backend_options, ...",
+                called_by=f"{C10D}:init_process_group",
+            ),
+            Name(f"{C10D}:_update_default_pg", "pg", called_by=f"{C10D}:destroy_process_group"),
+            Name(f"{C10D}:_get_default_timeout", "backend", f"{C10D}:init_process_group"),
+            Name(f"{C10D}:_world.pg_map"),
+            Name(f"{C10D}:_world.pg_group_ranks"),
+            Name(f"{C10D}:ProcessGroup._set_default_backend"),
+        ],
+    ),
+    "monitored_barrier": Feature(
+        "hold a monitored_barrier",
+        [Name(f"{C10D}:monitored_barrier", "group, timeout, wait_all_ranks")],
+    ),
+    "island_size": Feature(
+        "cut a job by ZEROBAND_ISLAND_SIZE",
+        [
+            Name(f"{RENDEZVOUS}:_rendezvous_handlers", called_by=f"{RENDEZVOUS}:rendezvous"),
+            Name(f"{RENDEZVOUS}:_create_c10d_store", "hostname, port, rank, world_size, timeout"),
+        ],
+    ),
+    "global_group": Feature(
+        "make global_group()",
+        [
+            Name(f"{C10D}:_register_process_group"),
+            Name(f"{C10D}:_get_default_store", ""),
+            Name(f"{C10D}:ProcessGroup._set_group_name"),
+            Name(f"{C10D}:_world.pg_names"),
+            Name(f"{C10D}:_world.pg_backend_config"),
+            Name(f"{C10D}:_world.pg_to_tag"),
+        ],
+    ),
+    "steps": Feature(
+        "follow an optimizer's steps",
+        [
+            Name(f"{OPTIMIZER}.__init__", "self, ..."),
+            Name(f"{OPTIMIZER}.state_dict", "self"),
+            Name(f"{OPTIMIZER}.load_state_dict", "self, state_dict"),
+            Fields(f"{OPTIMIZER}.profile_hook_step", "wrapper"),
+            Name("torch:_disable_dynamo"),
+            Name("torch:Tensor._version"),
+            Name("torch.utils._pytree:tree_leaves", "tree"),
+            Fields("torch.nn:Module", "_modules, _parameters, _buffers"),
+        ],
+    ),
+    "template_steps": Feature(
+        "tell the step that get_state_dict makes from a training step",
+        [
+            Name(
+                f"{DCP}.state_dict:_init_optim_state",
+                called_by=f"{DCP}.state_dict:get_optimizer_state_dict",
+            )
+        ],
+    ),
+    "grad_scaler": Feature(
+        "average the gradients of a fused optimizer under GradScaler",
+        [Fields("torch.amp:GradScaler.step", "found_inf, grad_scale")],
+    ),
+    "ddp": Feature(
+        "train a DistributedDataParallel model",
+        [Fields("torch.nn.parallel:DistributedDataParallel", "reducer, _module_parameters")],
+    ),
+    "dtensor": Feature(
+        "train DTensor parameters, as of FSDP2 and tensor parallelism",
+        [
+            Name("torch.distributed.tensor:DTensor._local_tensor"),
+            Name("torch.distributed.tensor:DTensor.__create_chunk_list__", "self"),
+        ],
+    ),
+    "fsdp1": Feature(
+        "train an FSDP1 model",
+        [
+            Fields("torch.distributed.fsdp._init_utils", "_handle, _inter_node_pg"),
+            Fields(
+                "torch.distributed.fsdp._flat_param",
+                "flat_param, _fqns, _shapes, _params, _shard_param_infos, _local_shard, "
+                "in_shard, offset_in_shard, numel_in_shard, intra_param_start_idx",
+            ),
+            Fields(
+                "torch.distributed.fsdp._flat_param:FlatParamHandle",
+                "uses_sharded_strategy, needs_unshard, reshard, post_reshard, _prefetched",
+            ),
+            Fields(f"{FSDP1}:FullyShardedDataParallel", "_fsdp_wrapped_module"),
+        ],
+    ),
+    "compiled_names": Feature(
+        "name the parameters of a compiled module",
+        [Fields("torch._dynamo.eval_frame:OptimizedModule", "_orig_mod")],
+    ),
+    "checkpointed_names": Feature(
+        "name the parameters under activation checkpointing",
+        [
+            Fields(
+                "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+                "_checkpoint_wrapped_module",
+            )
+        ],
+    ),
+    "plain_checkpoints": Feature(
+        "load a Distributed Checkpoint that has no outer state",
+        [
+            Name(
+                f"{DCP}.default_planner:create_default_local_load_plan",
+                "state_dict, metadata, ...",
+                called_by=f"{DCP}:DefaultLoadPlanner",
+            )
+        ],
+    ),
+    "flattened_state": Feature(
+        "load a flattened optimizer state",
+        [
+            Name(
+                f"{DCP}.state_dict:_unflatten_optim_state_dict",
+                "optim, state_dict, ...",
+                called_by=f"{DCP}.state_dict:set_optimizer_state_dict",
+            )
+        ],
+    ),
+    "full_state": Feature(
+        "load a full optimizer state onto an accelerator",
+        [
+            Name(
+                f"{DCP}.state_dict:_load_optim_state_dict",
+                called_by=f"{DCP}.state_dict:set_optimizer_state_dict",
+            ),
+            Name(
+                f"{DCP}.state_dict:_get_optim_state_dict",
+                called_by=f"{DCP}.state_dict:set_optimizer_state_dict",
+            ),
+            Name("torch.utils._pytree:tree_map_only"),
+        ],
+    ),
+    "fsdp1_state": Feature(
+        "save or load an FSDP1 optimizer's state",
+        [
+            Name(
+                f"{FSDP1}:_optim_state_dict",
+                "*, optim_state_dict, ...",
+                called_by=f"{FSDP1}:FullyShardedDataParallel",
+            ),
+            Name(
+                f"{FSDP1}:_flatten_optim_state_dict",
+                "optim_state_dict, ...",
+                called_by=f"{FSDP1}:FullyShardedDataParallel",
+            ),
+        ],
+    ),
+}
+
+_installed: set[str] = set()
+
+
+@functools.cache
+def problems(feature: str) -> tuple[str, ...]:
+    """How this torch differs from the table. The first call imports the modules concerned."""
+    return tuple(filter(None, (name.problem() for name in FEATURES[feature].names)))
+
+
+def explain(feature: str) -> str:
+    first, last = (".".join(map(str, version)) for version in TESTED)
+    return (
+        f"zeroband cannot {FEATURES[feature].purpose} with torch {find('torch').__version__}: "
+        f"{'; '.join(problems(feature))}. Upgrade zeroband-ext, or use torch {first} to {last}"
+    )
+
+
+def require(feature: str) -> None:
+    """Raises if this torch lacks something that the feature takes. Cheap after the first call."""
+    if problems(feature):
+        raise RuntimeError(explain(feature))
+
+
+def install(
+    feature: str,
+    patches: Mapping[str, Function],
+    guards: Mapping[str, Callable[..., bool] | None] | None = None,
+) -> bool:
+    """Applies all of a feature's patches, once, or none. Returns whether they are in place.
+
+    `patches` maps the last word of a name in the table to `wrapper(original, *args, **kwargs)`.
+
+    `guards` are for a torch that does not fit. Each is the path of a public method through which
+    any use of the feature passes. It will raise as `require` does, in a process that is part of a
+    run, if its test is None or returns True for the call's arguments. Choose methods: a script
+    may have imported a function before it was replaced.
+    """
+    listed = {name.short: name for name in FEATURES[feature].names if isinstance(name, Name)}
+    targets = [(listed[short].path, wrapper) for short, wrapper in patches.items()]
+    if feature not in _installed:
+        _installed.add(feature)
+        if problems(feature):
+            for path, test in (guards or {}).items():
+                _guard(feature, path, test)
+        else:
+            for path, wrapper in targets:
+                wrap(*owner_of(path), wrapper)
+    return not problems(feature)
+
+
+def _guard(feature: str, path: str, test: Callable[..., bool] | None) -> None:
+    def refuse(original: Function, *args: Any, **kwargs: Any) -> Any:
+        if _process.presence is not None and (test is None or test(*args, **kwargs)):
+            require(feature)
+        return original(*args, **kwargs)
+
+    try:
+        owner, name = owner_of(path)
+    except (ImportError, AttributeError):
+        return  # What has gone from torch cannot be used.
+    if hasattr(owner, name):
+        wrap(owner, name, refuse)
+    else:
+        log.warning("%s. No error will show it, as %s is gone too", explain(feature), shown(path))
