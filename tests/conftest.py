@@ -33,6 +33,8 @@ def network():
             made = stack.enter_context(wan.Wan())
             made.host(1)
         except wan.UnavailableError as error:
+            if os.environ.get("TEST_REQUIRE_NETWORK") == "1":
+                raise
             pytest.skip(str(error))
         yield made
 

@@ -17,6 +17,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: .ci/run
+      # As root, because the network tests make namespaces. sudo would replace PATH.
+      - run: sudo --preserve-env env "PATH=$PATH" .ci/run
         env:
+          TEST_REQUIRE_NETWORK: "1"
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
