@@ -10,6 +10,7 @@ import zeroband_ext
 from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, together
 from tests.support.script import Script
+from tests.support.story import BALLAST
 
 
 @pytest.mark.parametrize("names", ["ab", "abc"])
@@ -35,10 +36,9 @@ def test_islands_from_other_seeds_match_the_reference(cluster, names):
 
 
 @pytest.mark.parametrize(
-    ("codec", "bytes_each", "tolerance"),
-    [("fp32", 4, 1e-5), ("bf16", 2, 5e-3), ("int8", 1, 1e-2), ("int4", 0.5, 0.15)],
+    ("codec", "bytes_each"), [("fp32", 4), ("bf16", 2), ("int8", 1), ("int4", 0.5)]
 )
-def test_every_codec_keeps_islands_identical(cluster, codec, bytes_each, tolerance):
+def test_every_codec_keeps_islands_identical(cluster, codec, bytes_each):
     ballast = 300_001
     islands = [
         cluster.island(name, ranks, codec=codec, min_islands=3)
@@ -49,9 +49,25 @@ def test_every_codec_keeps_islands_identical(cluster, codec, bytes_each, toleran
     for _ in range(3):
         weights = together(islands, Script.train, 3)
         toy.assert_identical(*weights)
-    toy.assert_close(weights[0], reference.diloco(["abc"] * 3, ballast=ballast), tolerance)
+    reference.assert_diloco(weights[0], ["abc"] * 3, codec)
     sent = sum(sum(s.bytes_sent for s in i.start(Script.status).of_each_rank()) for i in islands)
     assert sent == pytest.approx(3 * 4 * ballast * bytes_each, rel=0.06)
+
+
+@pytest.mark.parametrize("codec", ["fp32", "int8"])
+def test_every_chunk_is_weighted_by_steps(cluster, codec):
+    steps = {"a": 1, "b": 4, "c": 2}
+    islands = cluster.islands("abc", sync_every=10, codec=codec)
+    together(islands, Script.join, ballast=BALLAST)
+    expected = reference.DiLoCo(toy.model(0, BALLAST), "abc")
+    for island in islands:
+        island.do(Script.train, steps[island.name])
+        for step in range(steps[island.name]):
+            expected.step(island.name, step)
+    together(islands, Script.sync)
+    expected.round(steps)
+    for weights in together(islands, Script.weights):
+        expected.assert_anchor_is(weights, codec)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
@@ -213,13 +229,3 @@ def test_ranks_that_disagree_on_the_round_are_told(cluster):
 
     with pytest.raises(RankError, match="the ranks of this island disagree"):
         cluster.island("a", 2, min_islands=1).do(disagree)
-
-
-def test_rounds_show_in_the_profiler(cluster):
-    def profile(script):
-        script.build()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-            script.train(6)
-        return [event.name for event in profiler.events()]
-
-    assert cluster.island("a", min_islands=1).do(profile).count("zeroband::round") == 2

@@ -16,6 +16,19 @@ from tests.support.script import Script
 from tests.support.story import BALLAST, check, start
 from zeroband_ext import _process
 
+both_codecs = pytest.mark.parametrize("codec", ["int8", "fp32"])
+
+
+@pytest.fixture(autouse=True)
+def codec_of_the_run(cluster, codec):
+    cluster.settings["codec"] = codec
+
+
+@pytest.fixture
+def codec():
+    """The product's default. Tests that also run in fp32 are then checked to rounding."""
+    return "int8"
+
 
 def begin_round(island, until_fraction=0):
     """Returns once the island is in the next round, and holds that much of its result."""
@@ -42,7 +55,10 @@ def enter_round(island):
     return pending
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    ("fault", "codec"),
+    [(signal.SIGKILL, "int8"), (signal.SIGKILL, "fp32"), (signal.SIGSTOP, "int8")],
+)
 @pytest.mark.parametrize("victim", ["b", "a"], ids=["member", "host"])
 @pytest.mark.parametrize("phase", ["training", "awaited", "transfer"])
 def test_an_island_is_lost_before_its_vote(cluster, phase, victim, fault):
@@ -115,6 +131,7 @@ def test_a_standalone_coordinator_dies_and_returns(cluster):
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [(3, layouts.fsdp2), (2, layouts.ddp)])
+@both_codecs
 def test_a_newcomer_joins_while_the_run_trains(cluster, ranks, layout):
     a, b = run = start(cluster, "ab")
     c = cluster.island("c", ranks)
@@ -127,6 +144,7 @@ def test_a_newcomer_joins_while_the_run_trains(cluster, ranks, layout):
     assert len({each.island_index for each in together([a, b, c], Script.status)}) == 3
 
 
+@both_codecs
 def test_a_frozen_island_thaws_and_rejoins(cluster):
     a, b, c = islands = start(cluster, "abc")
     stale = enter_round(c)
@@ -258,6 +276,7 @@ def _spoil(script, factor):
     script.optimizer.zero_grad()
 
 
+@both_codecs
 def test_a_non_finite_update_is_left_out_and_a_repeated_one_stops_its_island(cluster):
     a, b = islands = start(cluster, "ab")
     b.start(_spoil, torch.nan)
@@ -272,9 +291,10 @@ def test_a_non_finite_update_is_left_out_and_a_repeated_one_stops_its_island(clu
     check([a], ["ab", "a", "ab", *"aaaa"])
 
 
-def test_an_outlier_is_clipped_and_named(cluster):
+@both_codecs
+def test_an_outlier_is_clipped_and_named(cluster, codec):
     a, b, c = islands = start(cluster, "abc")
-    c.start(_spoil, 1e6)
+    c.start(_spoil, 1e8)
     together([a, b], Script.rounds)
     weights = together(islands, Script.weights)
     toy.assert_identical(*weights)
@@ -287,19 +307,21 @@ def test_an_outlier_is_clipped_and_named(cluster):
             expected.step("c", step)
     x, y = toy.batch("c", 5)
     toy.loss(expected.models["c"](x), y).backward()
-    expected.models["c"].head.weight.grad *= 1e6
+    expected.models["c"].head.weight.grad *= 1e8
     expected.inner["c"].step()
     anchor, sent = toy.weights_of(expected.anchor), expected.sent()
     norms = {
-        n: sum((anchor[k] - v).square().sum() for k, v in sent[n].items()).sqrt() for n in sent
+        name: torch.cat([(anchor[k] - v).flatten() for k, v in own.items()]).double().norm().item()
+        for name, own in sent.items()
     }
     scale = max(norms["a"], norms["b"]) / norms["c"]
     clipped = {k: anchor[k] - scale * (anchor[k] - v) for k, v in sent["c"].items()}
     expected.round(dict.fromkeys("abc", 3), {**sent, "c": clipped})
-    toy.assert_close(weights[0], toy.weights_of(expected.anchor))
+    expected.assert_anchor_is(weights[0], codec)
     a.await_log("c sent an update .* clipped")
 
 
+@both_codecs
 def test_a_corrupt_anchor_is_repaired_and_reported(cluster):
     a, b, c = islands = start(cluster, "abc")
     c.do(lambda _: _process.presence.trainer._momentum[1000:1001].add_(1e-3) is None)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support import layouts, reference, toy
+from tests.support import layouts, reference
 from tests.support.cluster import RankError, eventually, free_port, together
 from tests.support.script import Script
 from tests.support.story import BALLAST, HEARTBEAT, check
@@ -19,6 +19,7 @@ def site(cluster, network):
     cluster.settings |= {
         "coordinator": "10.77.0.1:29700",
         "token": TOKEN,
+        "codec": "int8",
         "heartbeat_timeout": HEARTBEAT,
     }
 
@@ -134,7 +135,7 @@ def test_a_split_of_two_and_two_heals_and_most_work_wins(site, network):
     sides = [
         i.start(Script.rounds, rounds) for i, rounds in zip(islands, (1, 1, 3, 3), strict=True)
     ]
-    toy.assert_close(sides[0].result(), reference.diloco(["abcd", "ab"], ballast=BALLAST))
+    reference.assert_diloco(sides[0].result(), ["abcd", "ab"], a.codec)
     sides[2].result()
     check([c, d], ["abcd", "cd", "cd", "cd"])
     network.heal()
@@ -153,11 +154,11 @@ def test_a_split_of_two_and_two_heals_and_most_work_wins(site, network):
 
 
 def test_a_download_slower_than_three_rounds_survives_its_donor(site, network):
-    a, b = islands = [site("a", 1, codec="int8"), site("b", 2, codec="int8")]
+    a, b = islands = [site("a", 1), site("b", 2)]
     together(islands, Script.join, ballast=BALLAST)
     together(islands, Script.rounds)
     network.link(3, megabits=12)
-    c = site("c", 3, codec="int8")
+    c = site("c", 3)
     c.start(Script.join, seed=1, ballast=BALLAST)
     sent = lambda: sum(s.bytes_sent for s in together(islands, Script.status))  # noqa: E731
     before = sent()
@@ -172,5 +173,6 @@ def test_a_download_slower_than_three_rounds_survives_its_donor(site, network):
             script.rounds()
 
     a.do(at_a_pace_that_the_link_can_follow)
-    toy.assert_identical(*together([a, c], Script.rounds))
+    together([a, c], Script.rounds)
+    check([a, c])
     assert a.do(Script.last_round) == ["a", "c"]

@@ -6,7 +6,9 @@
 #include <boost/core/lightweight_test.hpp>
 #include <cmath>
 #include <future>
+#include <map>
 
+#include "kernels/digest.h"
 #include "run/switchboard.h"
 
 namespace zeroband {
@@ -15,6 +17,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int64_t kValues = 200'000;
+constexpr float kRate = 0.5F;
+constexpr float kMomentum = 0.5F;
 constexpr auto kToken = "token";
 
 std::pair<int, std::string> listen_anywhere() {
@@ -36,50 +40,127 @@ Result& await(Ticket& ticket) {
   return ticket.result();
 }
 
-// Every step lowers every weight by one, so any mean pseudo-gradient is one.
-float anchor_after(uint64_t rounds) {
-  float anchor = 0;
-  float momentum = 0;
-  for (uint64_t round = 0; round < rounds; ++round) {
-    momentum = (0.5F * momentum) + 1;
-    anchor -= 0.5F * (1 + (0.5F * momentum));
-  }
-  return anchor;
+// In [-1, 1), and unrelated for any two arguments.
+float noise(uint64_t seed, size_t position) {
+  return (static_cast<float>(mix(seed, position) >> 40) * 0x1p-23F) - 1;
 }
 
+void fill_with_noise(std::span<float> values, uint64_t seed) {
+  for (size_t i = 0; i < values.size(); ++i) values[i] = noise(seed, i);
+}
+
+uint64_t steps_of(const std::string& island) { return island == "a" ? 1 : island == "b" ? 4 : 2; }
+uint64_t pseudo_gradient_seed(const std::string& island, uint64_t round) {
+  return mix(round, island);
+}
+uint64_t call_seed(const std::string& island, uint32_t rank, uint64_t round) {
+  return mix(mix(round, island), rank);
+}
+
+void require_close(float actual, float expected, float tolerance, const char* what, size_t at) {
+  if (std::abs(actual - expected) <= tolerance) return;
+  throw std::runtime_error(std::string(what) + " is " + std::to_string(actual) + ", not " +
+                           std::to_string(expected) + ", at position " + std::to_string(at));
+}
+
+struct StateCopy {
+  explicit StateCopy(const OuterState& state)
+      : anchor(state.anchor().floats().begin(), state.anchor().floats().end()),
+        momentum(state.momentum().floats().begin(), state.momentum().floats().end()) {}
+  std::vector<float> anchor;
+  std::vector<float> momentum;
+};
+
+// Every value must have taken one Nesterov step on the mean pseudo-gradient, weighted by steps.
+void check_round(const StateCopy& before, const OuterState& after, const Outcome& outcome) {
+  std::vector<float> sum(kValues);
+  float steps = 0;
+  for (const Contributor& each : outcome.contributors) {
+    if (each.weight == 0) continue;
+    const auto weight = static_cast<float>(steps_of(each.name));
+    const uint64_t seed = pseudo_gradient_seed(each.name, outcome.state.round - 1);
+    for (size_t i = 0; i < sum.size(); ++i) sum[i] += weight * noise(seed, i);
+    steps += weight;
+  }
+  // Each of two int8 encodings moves a value of at most one by up to 1/254.
+  constexpr float kTolerance = (2.0F / 254) + 1e-4F;
+  for (size_t i = 0; i < sum.size(); ++i) {
+    const float mean = sum[i] / steps;
+    const float momentum = (kMomentum * before.momentum[i]) + mean;
+    const float anchor = before.anchor[i] - (kRate * (mean + (kMomentum * momentum)));
+    require_close(after.momentum().floats()[i], momentum, kTolerance, "the momentum", i);
+    require_close(after.anchor().floats()[i], anchor, kTolerance, "the anchor", i);
+  }
+}
+
+// Islands make their calls after the same round, whose number seeds what they send.
+void check_an_average(Island& island, uint64_t round) {
+  const Buffer data = Buffer::allocate(kValues * sizeof(float));
+  const IslandConfig& config = island.config();
+  fill_with_noise(data.floats(), call_seed(config.profile.name, config.rank, round));
+  const auto ticket =
+      island.call({CallKind::all_reduce, data, DType::float32, ReduceOp::sum, true});
+  std::vector<float> sum(kValues);
+  float ranks = 0;
+  for (const Contributor& each : await(*ticket).outcome.contributors) {
+    for (uint32_t rank = 0; rank < each.ranks; ++rank) {
+      const uint64_t seed = call_seed(each.name, rank, round);
+      for (size_t i = 0; i < sum.size(); ++i) sum[i] += noise(seed, i);
+      ranks += 1;
+    }
+  }
+  for (size_t i = 0; i < sum.size(); ++i) {
+    require_close(data.floats()[i], sum[i] / ranks, 1e-6F, "an average", i);
+  }
+}
+
+// After a round all ranks must hold the same bits. This is what checks a downloaded state.
+class StateDigests {
+ public:
+  void check(uint64_t round, const OuterState& state) {
+    const uint64_t own =
+        mix(digest(state.anchor().floats(), 0), digest(state.momentum().floats(), 0));
+    const std::scoped_lock lock(mutex_);
+    if (by_round_.try_emplace(round, own).first->second != own) {
+      throw std::runtime_error("ranks differ after round " + std::to_string(round));
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<uint64_t, uint64_t> by_round_;
+};
+
 // Ranks are replicas. Rounds go on until `last` says so.
-void train(const IslandConfig& config, int listener,
+void train(const IslandConfig& config, int listener, StateDigests& digests,
            const std::function<bool(const Outcome&)>& last) {
+  const std::string& name = config.profile.name;
   Island island(config, {{listener}, kToken});
   Offer offer{.model = {{"weight", {kValues}}},
               .layout = {.ranks = static_cast<uint32_t>(config.siblings.size()), .groups = {{}}}};
   for (uint32_t rank = 0; rank < offer.layout.ranks; ++rank) offer.layout.groups[0].push_back(rank);
   offer.layout.shards.push_back({0, {{0}, {kValues}}, 0});
-  auto state = std::make_shared<OuterState>(
-      std::make_shared<Holding>(offer, config.rank, Rules{true, Codec::int8, {0.5F, 0.5F}, 1}));
-  std::ranges::fill(state->anchor().floats(), config.profile.name == "a" ? 0.0F : 7.0F);
+  auto state = std::make_shared<OuterState>(std::make_shared<Holding>(
+      offer, config.rank, Rules{true, Codec::int8, {kRate, kMomentum}, 1}));
+  fill_with_noise(state->anchor().floats(), config.profile.id);
   std::ranges::fill(state->momentum().floats(), 0.0F);
   island.prepare_for_calls();
   island.attach(state, {.id = config.profile.id});
   std::vector<float> weights(kValues);
   const ShardArrays arrays{{reinterpret_cast<std::byte*>(weights.data())}};
-  for (Operation operation;; operation = {OpKind::round, "", 1, 1}) {
+  for (Operation operation;; operation = {OpKind::round, "", steps_of(name), steps_of(name)}) {
+    const StateCopy before(*state);
     const auto ticket = island.begin(operation, arrays, 0);
     const Result& result = await(*ticket);
+    const uint64_t round = result.outcome.state.round;
     if (result.adopted) state = result.adopted;
     if (result.update) state->apply(*result.update, arrays);
-    std::ranges::transform(state->anchor().floats(), weights.begin(),
-                           [](float g) { return g - 1; });
-    const float expected = anchor_after(result.outcome.state.round);
-    if (std::abs(weights.back() + 1 - expected) > 1e-3 * std::abs(expected)) {
-      throw std::runtime_error("a wrong anchor at round " +
-                               std::to_string(result.outcome.state.round));
-    }
+    if (result.update && !result.adopted) check_round(before, *state, result.outcome);
+    digests.check(round, *state);
     if (last(result.outcome)) return;
-    const Buffer ones = Buffer::allocate(kValues * sizeof(float));
-    std::ranges::fill(ones.floats(), 1.0F);
-    await(*island.call({CallKind::all_reduce, ones, DType::float32, ReduceOp::sum, true}));
-    if (ones.floats().back() != 1) throw std::runtime_error("a wrong average");
+    check_an_average(island, round);
+    fill_with_noise(weights, pseudo_gradient_seed(name, round));
+    std::ranges::transform(state->anchor().floats(), weights, weights.begin(), std::minus());
   }
 }
 
@@ -88,6 +169,7 @@ bool has(const Outcome& outcome, const std::string& name) {
 }
 
 void a_run_with_a_join_and_a_lost_host() {
+  StateDigests digests;
   std::vector<std::future<void>> ranks;
   std::string seed;
   const auto launch = [&](const std::string& name, uint32_t count,
@@ -104,7 +186,8 @@ void a_run_with_a_join_and_a_lost_host() {
     if (seed.empty()) seed = config.siblings[0];
     config.seeds = {seed};
     for (config.rank = 0; config.rank < count; ++config.rank) {
-      ranks.push_back(std::async(std::launch::async, train, config, listeners[config.rank], last));
+      ranks.push_back(std::async(std::launch::async, train, config, listeners[config.rank],
+                                 std::ref(digests), last));
     }
   };
   const auto three_without_a = [seen = 0](const Outcome& outcome) mutable {
@@ -120,7 +203,7 @@ void a_run_with_a_join_and_a_lost_host() {
   BOOST_TEST_EQ(inquire(Security(kToken, false), seed, "run", 60s).islands.size(), 2U);
   BOOST_TEST_THROWS(inquire(Security("another", false), seed, "run", 60s), PeerError);
   launch("c", 2, three_without_a);
-  for (auto& rank : ranks) BOOST_TEST_NO_THROW(rank.get());
+  for (auto& rank : ranks) rank.get();
 }
 
 }  // namespace

@@ -146,6 +146,7 @@ class Pending:
 class Island:
     def __init__(self, name, ranks, environment, log, namespaces):
         self.name, self._log = name, log
+        self.codec = environment.get("ZEROBAND_CODEC", "int8")
         self.pipes, self.processes, self.queue = [], [], []
         log.touch()
         for rank in range(ranks):

@@ -6,6 +6,9 @@ import torch
 
 from tests.support import toy
 
+# The most by which one encoding changes a value, as a part of the largest value encoded with it.
+CODEC_ERROR = {"fp32": 0, "bf16": 2**-8, "int8": 1 / 254, "int4": 1 / 14}
+
 
 class DiLoCo:
     def __init__(self, model, names, inner=toy.sgd, lr=0.7, momentum=0.8):
@@ -13,6 +16,7 @@ class DiLoCo:
         self.outer = torch.optim.SGD(model.parameters(), lr, momentum, nesterov=True)
         self.models = {name: copy.deepcopy(model) for name in names}
         self.inner = {name: inner(each.parameters()) for name, each in self.models.items()}
+        self._peaks = []  # For each round, the largest pseudo-gradient and weight of each tensor.
 
     def step(self, name, key):
         x, y = toy.batch(name, key)
@@ -28,9 +32,11 @@ class DiLoCo:
         """`steps` weighs the islands that contribute. `sent` are weights from an earlier step."""
         sent = sent or self.sent()
         moved = {k: p for k, p in self.anchor.named_parameters() if only is None or k in only}
+        self._peaks.append({})
         for key, anchor in moved.items():
-            parts = (count * (anchor - sent[name][key]) for name, count in steps.items())
-            anchor.grad = sum(parts) / sum(steps.values())
+            parts = {name: anchor - sent[name][key] for name in steps}
+            anchor.grad = sum(steps[name] * parts[name] for name in steps) / sum(steps.values())
+            self._peaks[-1][key] = max(map(_peak, parts.values())), _peak(anchor)
         self.outer.step()
         self.outer.zero_grad()
         for name, model in self.models.items():
@@ -47,10 +53,50 @@ class DiLoCo:
             self.round(dict.fromkeys(names, period))
         return toy.weights_of(self.anchor)
 
+    def _error_bound(self, keys, codec):
+        """The worst case of each round's error, carried through the outer steps that follow."""
+        lr, decay = (self.outer.defaults[name] for name in ("lr", "momentum"))
+        bound = momentum = 0
+        for peaks in self._peaks:
+            if moved := [peaks[key] for key in keys if key in peaks]:
+                sent, weight = map(max, zip(*moved, strict=True))
+                # A value is encoded on its way to the sum and again on its way back.
+                error = 2 * CODEC_ERROR[codec] * sent + 2 * torch.finfo().eps * weight
+                momentum = decay * momentum + error
+                bound += lr * (error + decay * momentum)
+        return bound
+
+    def assert_anchor_is(self, weights, codec="fp32"):
+        """Allows only the error that the codec and float32 can cause.
+
+        With int8 that is under 1% of the largest update, so a chunk that is dropped, misplaced or
+        weighted wrongly by a few percent shows. The ballast's large updates excuse no other tensor.
+        """
+        expected = toy.weights_of(self.anchor)
+        assert weights.keys() == expected.keys()
+        for keys in (expected.keys() & {"ballast"}, expected.keys() - {"ballast"}):
+            toy.assert_close(
+                {key: weights[key] for key in keys},
+                {key: expected[key] for key in keys},
+                max(1e-5, self._error_bound(keys, codec)),
+            )
+
+
+def _peak(tensor):
+    return float(tensor.abs().max()) if tensor.numel() else 0.0
+
 
 def diloco(rounds, inner=toy.sgd, ballast=0):
     names = {name for names in rounds for name in names}
     return DiLoCo(toy.model(0, ballast), names, inner).train(rounds)
+
+
+def assert_diloco(weights, rounds, codec="fp32", inner=toy.sgd):
+    """For any codec and any number of rounds."""
+    names = {name for names in rounds for name in names}
+    expected = DiLoCo(toy.model(0, len(weights.get("ballast", ()))), names, inner)
+    expected.train(rounds)
+    expected.assert_anchor_is(weights, codec)
 
 
 def data_parallel(steps, inner=toy.adam, delayed=False):

@@ -24,5 +24,5 @@ def check(survivors, rounds=None):
     assert history == (rounds or history)
     weights = together(survivors, Script.weights)
     toy.assert_identical(*weights)
-    toy.assert_close(weights[0], reference.diloco(history, ballast=BALLAST))
+    reference.assert_diloco(weights[0], history, survivors[0].codec)
     return history

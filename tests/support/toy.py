@@ -1,5 +1,6 @@
 """A small model and its data. Sizes are odd, so that shards come out uneven or empty."""
 
+import functools
 import zlib
 
 import torch
@@ -21,6 +22,34 @@ class Block(nn.Module):
         return self.down(torch.tanh(self.up(self.norm(x))))
 
 
+@functools.cache
+def _patterns(count):
+    generator = torch.Generator().manual_seed(count)
+    return torch.randint(-3, 4, (WIDTH, count), generator=generator, dtype=torch.float32)
+
+
+class _MoveBallast(torch.autograd.Function):
+    """Passes the output through, and gives the ballast a gradient that depends on the batch alone.
+
+    The gradient is a mean over rows, so ranks that divide a batch average to the gradient of the
+    whole. It is an odd number of quarters: exact in any order of summing, and never zero. A step of
+    `sgd` moves a value by about 0.3, differently for each island, step and position.
+
+    It does not pass through the loss, so it ignores a factor on the loss.
+    """
+
+    @staticmethod
+    def forward(context, output, ballast, x):
+        signs = x.detach().float().sign().flatten(0, -2).cpu()
+        mixture = signs.sum(0) * (2 * ROWS / len(signs))
+        context.gradient = ((mixture @ _patterns(len(ballast)) + 1) / 4).to(ballast)
+        return output.clone()
+
+    @staticmethod
+    def backward(context, incoming):
+        return incoming, context.gradient, None
+
+
 class Model(nn.Module):
     def __init__(self, ballast=0):
         super().__init__()
@@ -30,7 +59,7 @@ class Model(nn.Module):
 
     def forward(self, x):
         y = self.head(self.second(self.first(x)))
-        return y if self.ballast is None else y + self.ballast.square().mean() / 10
+        return y if self.ballast is None else _MoveBallast.apply(y, self.ballast, x)
 
 
 def model(seed=0, ballast=0):
