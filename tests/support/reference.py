@@ -61,7 +61,7 @@ class DiLoCo:
             if moved := [peaks[key] for key in keys if key in peaks]:
                 sent, weight = map(max, zip(*moved, strict=True))
                 # A value is encoded on its way to the sum and again on its way back.
-                error = 2 * CODEC_ERROR[codec] * sent + 2 * torch.finfo().eps * weight
+                error = 2 * CODEC_ERROR[codec] * sent + 4 * torch.finfo().eps * (weight + sent)
                 momentum = decay * momentum + error
                 bound += lr * (error + decay * momentum)
         return bound
