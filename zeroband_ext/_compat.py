@@ -28,6 +28,14 @@ class Feature(NamedTuple):
     names: list[Name | Fields]
 
 
+def _sampler(name: str, fields: str) -> Feature:
+    path = f"torch.utils.data:{name}"
+    return Feature(
+        f"give each island its own data from a {name}",
+        [Name(f"{path}.__iter__", "self"), Name(f"{path}.__len__", "self"), Fields(path, fields)],
+    )
+
+
 FEATURES = {
     "groups": Feature(
         "make process groups",
@@ -131,6 +139,17 @@ FEATURES = {
                 "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
                 "_checkpoint_wrapped_module",
             )
+        ],
+    ),
+    "RandomSampler": _sampler("RandomSampler", "data_source, generator, _num_samples"),
+    "SubsetRandomSampler": _sampler("SubsetRandomSampler", "indices, generator"),
+    "WeightedRandomSampler": _sampler("WeightedRandomSampler", "weights, num_samples, generator"),
+    "DistributedSampler": _sampler("DistributedSampler", "dataset, seed, num_samples, total_size"),
+    "loaders": Feature(
+        "give each island its own data from a DataLoader's workers or stream",
+        [
+            Name("torch.utils.data.dataloader:_BaseDataLoaderIter.__init__", "self, loader"),
+            Fields("torch.utils.data.dataloader:_BaseDataLoaderIter", "_base_seed"),
         ],
     ),
     "plain_checkpoints": Feature(
