@@ -73,10 +73,16 @@ def add_checkpoint_flags(to: argparse.ArgumentParser) -> argparse.ArgumentParser
 
 
 def device_of_this_rank() -> torch.device:
-    if not torch.cuda.is_available():
+    """A GPU if every rank of the job has one of its own, as NCCL needs; otherwise the CPU."""
+    index, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    without = torch.tensor(int(index >= gpus))
+    dist.all_reduce(without, group=dist.new_group(backend="gloo"))
+    if without > 0:
+        if gpus and dist.get_rank() == 0:
+            print(f"training on the CPU, as {without} of the ranks would have no GPU", flush=True)
         return torch.device("cpu")
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    return torch.device("cuda", torch.cuda.current_device())
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 def read_windows(path: Path | None) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 arguments = bytelm.add_checkpoint_flags(bytelm.parser(__doc__)).parse_args()
 training, validation = bytelm.read_windows(arguments.data)
-device = bytelm.device_of_this_rank()
 dist.init_process_group(backend="zeroband")
+device = bytelm.device_of_this_rank()
 rank, ranks = dist.get_rank(), dist.get_world_size()
 
 torch.manual_seed(arguments.seed)

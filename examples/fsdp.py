@@ -8,8 +8,8 @@ from torch.distributed.fsdp import fully_shard
 
 arguments = bytelm.parser(__doc__).parse_args()
 training, validation = bytelm.read_windows(arguments.data)
-device = bytelm.device_of_this_rank()
 dist.init_process_group(backend="zeroband")
+device = bytelm.device_of_this_rank()
 
 torch.manual_seed(arguments.seed)
 model = bytelm.Transformer().to(device)

@@ -3,6 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.nn.functional import _all_gather_base
 
 import zeroband_ext
 from tests.support import checkpointing, layouts, reference, toy
@@ -13,11 +16,11 @@ GPUS = torch.cuda.device_count()
 pytestmark = pytest.mark.skipif(GPUS == 0, reason="needs a GPU")
 
 
-def start(cluster, ranks=1, **settings):
+def start(cluster, ranks=1, backend="zeroband", **settings):
     def init(script):
         script.device = torch.device("cuda", script.rank)
         torch.cuda.set_device(script.device)
-        script.init(device_id=script.device)
+        script.init(backend, device_id=script.device)
         assert isinstance(dist.group.WORLD._get_backend(script.device), dist.ProcessGroupNCCL)
 
     if ranks > GPUS:
@@ -88,3 +91,57 @@ def test_the_global_group_and_the_outer_step_take_cuda_tensors(cluster):
         return tensor.tolist()
 
     assert together(start(cluster), calls) == [[1.5] * 3] * 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_job_that_names_nccl_gets_nccl_alone_and_can_gather_its_state(cluster, ranks):
+    def gather(script):
+        assert dist.get_backend() == "nccl"
+        assert dist.group.WORLD._device_types == [torch.device("cuda")]
+        entry = script.optimizer.state_dict()["state"][0]
+        first = next(script.model.parameters())
+        assert torch.equal(entry["zeroband_anchor"].full_tensor(), first.full_tensor())
+
+    islands = start(cluster, ranks, "nccl", replace=1)
+    together(islands, Script.build, layouts.fsdp2, toy.adam)
+    weights = together(islands, Script.train, 6)
+    toy.assert_close(weights[0], reference.diloco(["ab"] * 2, toy.adam), 1e-4)
+    together(islands, gather)
+    together(islands, checkpointing.save, checkpointing.Full(), cluster.folder)
+    never_stopped = together(islands, Script.train, 3)
+    cluster.kill_all()
+    islands = start(cluster, ranks, "nccl", replace=1)
+    together(islands, Script.build, layouts.fsdp2, toy.adam, seed=9)
+    together(islands, checkpointing.resume, checkpointing.Full(), cluster.folder, 6)
+    toy.assert_identical(never_stopped, together(islands, Script.train, 3))
+
+
+@pytest.mark.parametrize(("backend", "replace"), [("nccl", 1), ("zeroband", 0)])
+def test_what_works_under_nccl_works_under_ours(cluster, backend, replace):
+    def use(script):
+        from torch._dynamo import config as dynamo
+
+        model = torch.nn.Linear(2, 2, device="meta")
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(model, torch.nn.Linear(2, 2).state_dict(), options=options)
+        assert model.weight.is_cuda
+
+        dcp.save({"x": torch.ones(2)}, checkpoint_id=folder / script.name)
+        dcp.load(state := {"x": torch.empty(2, device="meta")}, checkpoint_id=folder / script.name)
+        assert state["x"].is_cuda
+
+        torch.cuda._sleep(500_000_000)
+        dist.barrier()
+        assert torch.cuda.current_stream().query()
+
+        given = torch.ones(2, device=script.device, requires_grad=True)
+        _all_gather_base(torch.empty_like(given), given).sum().backward()
+        assert given.grad.tolist() == [1, 1]
+
+        with dynamo.patch(enable_compiler_collectives=True):
+            assert torch.compile(lambda x: x + 1, backend="eager")(given).tolist() == [2, 2]
+
+        dist.all_reduce(given.grad, group=dist.split_group(split_ranks=[[0]]))
+
+    folder = cluster.folder
+    together(start(cluster, 1, backend, replace=replace), use)

@@ -23,7 +23,7 @@ def reports(output):
 def torchrun(*words, **settings):
     return subprocess.Popen(
         [sys.executable, "-m", "torch.distributed.run", "--standalone", *map(str, words)],
-        env={**os.environ, **variables(settings)},
+        env={**os.environ, **variables(settings), "CUDA_VISIBLE_DEVICES": ""},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -32,7 +32,7 @@ def torchrun(*words, **settings):
 
 def test_run_fills_in_names_divides_gpus_and_passes_flags_on(tmp_path):
     words = ["--islands", 2, "--log-dir", tmp_path / "{island}", "--nproc-per-island", 2]
-    words += [JOB, "--label", "out/{island}"]
+    words += [JOB, "--label", "out/{island}", "--backend", "gloo"]
     gpus = {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}
     status, output = finish(command("run", *words, environment=gpus, sync_every=3))
     assert status == 0, output
@@ -59,7 +59,7 @@ def test_a_failed_island_fails_the_command_and_the_other_finishes():
 
 
 def test_an_island_that_never_joins_fails_the_command():
-    status, output = finish(command("run", "--islands", 1, JOB, "--backend", "gloo"))
+    status, output = finish(command("run", "--islands", 1, JOB, "--backend", "gloo", replace=0))
     assert status == 1 and "island0 never joined the run" in output
 
 
@@ -89,8 +89,8 @@ def test_a_restarted_island_rejoins_and_ctrl_c_leaves_nothing_behind(tmp_path):
 
 
 def test_island_size_cuts_one_job():
-    words = ["--nproc-per-node", 4, JOB, "--backend", "zeroband"]
-    status, output = finish(torchrun(*words, island_size=2, sync_every=3))
+    words = ["--nproc-per-node", 4, JOB, "--backend", "gloo"]
+    status, output = finish(torchrun(*words, island_size=2, sync_every=3, replace=1))
     assert status == 0, output
     places = sorted(each["place"] for each in reports(output))
     assert places == [[local, local % 2, 2] for local in range(4)]

@@ -6,6 +6,7 @@ So a torch that has changed a name breaks one feature, by name, and only for tho
 """
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -51,6 +52,23 @@ FEATURES = {
             Name(f"{C10D}:_world.pg_map"),
             Name(f"{C10D}:_world.pg_group_ranks"),
             Name(f"{C10D}:ProcessGroup._set_default_backend"),
+            Name("torch._C._distributed_c10d:Backend.Options"),
+        ],
+    ),
+    "like_nccl": Feature(
+        'make a group named "zeroband" act as one named "nccl" does',
+        [
+            Name(f"{C10D}:_get_pg_default_device", "group"),
+            Name(f"{C10D}:ProcessGroup.barrier", called_by=f"{C10D}:barrier"),
+            Name(f"{C10D}:get_backend", "group"),
+            Name(f"{C10D}:split_group", "parent_pg, split_ranks, timeout, pg_options, group_desc"),
+        ],
+    ),
+    "host_dtensors": Feature(
+        "gather the outer state with full_tensor() over NCCL alone",
+        [
+            Name("torch.distributed.tensor:DTensor.redistribute", "self, ..."),
+            Name(f"{C10D}:ProcessGroup._device_types"),
         ],
     ),
     "monitored_barrier": Feature(
@@ -68,6 +86,7 @@ FEATURES = {
         "make global_group()",
         [
             Name(f"{C10D}:_register_process_group"),
+            Name(f"{C10D}:_get_default_group", ""),
             Name(f"{C10D}:_get_default_store", ""),
             Name(f"{C10D}:ProcessGroup._set_group_name"),
             Name(f"{C10D}:_world.pg_names"),
@@ -212,11 +231,14 @@ def problems(feature: str) -> tuple[str, ...]:
     return tuple(filter(None, (name.problem() for name in FEATURES[feature].names)))
 
 
+def tested() -> str:
+    return " to ".join(".".join(map(str, version)) for version in TESTED)
+
+
 def explain(feature: str) -> str:
-    first, last = (".".join(map(str, version)) for version in TESTED)
     return (
         f"zeroband cannot {FEATURES[feature].purpose} with torch {find('torch').__version__}: "
-        f"{'; '.join(problems(feature))}. Upgrade zeroband-ext, or use torch {first} to {last}"
+        f"{'; '.join(problems(feature))}. Upgrade zeroband-ext, or use torch {tested()}"
     )
 
 
@@ -249,8 +271,19 @@ def install(
                 _guard(feature, path, test)
         else:
             for path, wrapper in targets:
-                wrap(*owner_of(path), wrapper)
+                owner, name = owner_of(path)
+                wrap(owner, name, wrapper)
+                if path == f"{C10D}:{name}":
+                    share(owner, name)
     return not problems(feature)
+
+
+def share(c10d: Any, name: str) -> None:
+    """Hands a patched function to the modules that took it while torch was being imported."""
+    patched = getattr(c10d, name)
+    for path in ("torch.distributed", "torch.distributed.device_mesh"):
+        if getattr(sys.modules.get(path), name, None) is patched.__wrapped__:
+            setattr(sys.modules[path], name, patched)
 
 
 def _guard(feature: str, path: str, test: Callable[..., bool] | None) -> None:

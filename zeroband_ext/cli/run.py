@@ -14,10 +14,9 @@ from pathlib import Path
 from types import FrameType
 from typing import BinaryIO, TextIO
 
-import torch
 from torch.distributed.run import get_args_parser
 
-from zeroband_ext import _network, _settings
+from zeroband_ext import _gpus, _network, _settings
 from zeroband_ext._island import PROGRESS_FILE_VARIABLE
 from zeroband_ext._values import Address
 from zeroband_ext.cli import coordinator
@@ -59,20 +58,29 @@ def _parse(words: list[str]) -> tuple[int, str, list[str]]:
     return parsed.islands, ranks, [*local, *flags, "--nproc-per-node", ranks, *words[script_at:]]
 
 
-def divide_gpus(visible: Sequence[str], islands: int) -> list[str]:
-    """Equal shares; with fewer GPUs than islands, they take turns at them."""
-    each = max(1, len(visible) // islands)
+def divide_gpus(visible: Sequence[str], islands: int, ranks: int = 1) -> list[str]:
+    """Equal shares. With too few, islands share GPUs, which the ranks of one cannot under NCCL."""
+    each = min(len(visible), max(ranks, len(visible) // islands))
     return [
         ",".join(visible[(island * each + i) % len(visible)] for i in range(each))
         for island in range(islands)
     ]
 
 
-def _visible_gpus() -> list[str]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return [str(index) for index in range(torch.cuda.device_count())]
-    return [word.strip() for word in listed.split(",") if word.strip() not in ("", "-1")]
+def _share_out_gpus(islands: int, ranks: int) -> list[str]:
+    """Says, before anything starts, what the machine lacks."""
+    visible = _gpus.visible()
+    if 0 < len(visible) < ranks:
+        note = (
+            f"each island of {ranks} ranks needs {ranks} GPUs to train on them, and this machine "
+            f"shows {len(visible)}: use --nproc-per-island {len(visible)}, unless the script "
+            "trains on the CPU"
+        )
+        print(f"[zeroband] WARNING: {note}", file=sys.stderr)
+    elif 0 < len(visible) < islands * ranks:
+        note = f"{islands * ranks} ranks share {len(visible)} GPUs, so islands share their memory"
+        print(f"[zeroband] {note}", file=sys.stderr)
+    return divide_gpus(visible, islands, ranks) if visible else []
 
 
 class Job:
@@ -113,7 +121,8 @@ class Job:
         if status == 0 and not self.reached("joined"):
             return (
                 f"{self.name} never joined the run; its script must call "
-                'dist.init_process_group(backend="zeroband"), or name no backend'
+                'dist.init_process_group with "zeroband" or no backend, or with "nccl" or "gloo" '
+                "unless ZEROBAND_REPLACE is 0"
             )
         return None
 
@@ -161,6 +170,8 @@ def main(words: list[str]) -> int:
         **os.environ,
         "ZEROBAND_DEFAULT": "1",
     }
+    if _settings.from_environment("replace") is None:
+        shared["ZEROBAND_REPLACE"] = "1"
     shared["ZEROBAND_MIN_ISLANDS"] = str(settings.min_islands or islands)
     hosted = None
     if not settings.coordinator:
@@ -169,7 +180,7 @@ def main(words: list[str]) -> int:
         hosted = coordinator.host(listener, address, settings)
         shared["ZEROBAND_COORDINATOR"] = str(address)
         print(f"[zeroband] watch this run with: zeroband status {address}", file=sys.stderr)
-    gpus = divide_gpus(visible, islands) if (visible := _visible_gpus()) else []
+    gpus = _share_out_gpus(islands, int(ranks) if ranks.isdecimal() else 1)
     jobs: list[Job] = []
     signals: list[int] = []
 
@@ -185,7 +196,7 @@ def main(words: list[str]) -> int:
                 own = {PROGRESS_FILE_VARIABLE: f"{folder}/{name}"}
                 own["ZEROBAND_ISLAND"] = f"{settings.island}-{name}" if settings.island else name
                 if gpus:
-                    own["CUDA_VISIBLE_DEVICES"] = gpus[index]
+                    own[_gpus.variable()] = gpus[index]
                 if settings.port and ranks.isdecimal():
                     own["ZEROBAND_PORT"] = str(settings.port + index * int(ranks))
                 jobs.append(Job(name, arguments, {**shared, **own}))

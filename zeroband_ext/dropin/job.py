@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
-from zeroband_ext import _settings
+from zeroband_ext import _compat, _gpus, _settings
 
 # The job as it was before the cut. It keeps child processes from cutting an island again.
 JOB_VARIABLE = "_ZEROBAND_JOB"
-PARENT_VARIABLE = "_ZEROBAND_ISLAND_PID"
 
 
 class Job(NamedTuple):
@@ -39,7 +39,15 @@ def cut_here() -> Job | None:
     return job if job is not None and job.process == os.getpid() else None
 
 
+def fresh_view(settings: _settings.Settings, store: dist.Store, rank: int, size: int) -> dist.Store:
+    """Without the keys of earlier lives, which would send Gloo and NCCL to dead ranks."""
+    from zeroband_ext._ranks import fresh_prefix
+
+    return dist.PrefixStore(fresh_prefix(store, rank, size, settings.round_timeout), store)
+
+
 def _plan() -> Job:
+    _compat.require("island_size")
     size = _settings.from_environment("island_size")
     needed = ["RANK", "WORLD_SIZE", "LOCAL_RANK", *(["LOCAL_WORLD_SIZE"] if size == "node" else [])]
     if missing := [name for name in needed if not os.environ.get(name, "").isdecimal()]:
@@ -53,9 +61,36 @@ def _plan() -> Job:
         raise ValueError(
             f"ZEROBAND_ISLAND_SIZE is {size}; it accepts a divisor of the job's {job.size} ranks"
         )
-    if size == "node" and job.rank % ranks != int(os.environ["LOCAL_RANK"]):
+    if size == "node" and not _nodes_are_equal(job):
         raise ValueError("ZEROBAND_ISLAND_SIZE is node, which needs equally many ranks on each")
     return job
+
+
+def _nodes_are_equal(job: Job) -> bool:
+    node, nodes = os.environ.get("GROUP_RANK"), os.environ.get("GROUP_WORLD_SIZE")
+    if node and nodes:  # Better than LOCAL_RANK, which torchrun's --virtual-local-rank makes 0.
+        return (job.island, job.islands) == (int(node), int(nodes))
+    return job.rank % job.island_size == int(os.environ["LOCAL_RANK"])
+
+
+def _divide_gpus(job: Job) -> None:
+    """Makes each of a node's islands look like a node of its own.
+
+    Scripts choose a GPU by `rank % device_count()`, and FSDP1 takes a node to have that many ranks.
+    """
+    local, ranks = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE") or 0)
+    whole = ranks % job.island_size == 0 and (job.rank - local) % job.island_size == 0
+    if ranks <= job.island_size or not whole or torch.cuda.device_count() < ranks:
+        return
+    variable, gpus = _gpus.variable(), _gpus.visible()[: torch.cuda.device_count()]
+    each = len(gpus) // ranks * job.island_size
+    first = local // job.island_size * each
+    os.environ[variable] = ",".join(gpus[first : first + each])
+    if torch.cuda.device_count() != each:  # The driver has read the variable already.
+        os.environ[variable] = ",".join(gpus)
+        return
+    os.environ["LOCAL_RANK"] = str(local % job.island_size)
+    os.environ["LOCAL_WORLD_SIZE"] = str(job.island_size)
 
 
 def cut() -> None:
@@ -64,6 +99,7 @@ def cut() -> None:
         os.environ[JOB_VARIABLE] = json.dumps(job)
         os.environ["RANK"] = str(job.rank % job.island_size)
         os.environ["WORLD_SIZE"] = str(job.island_size)
+        _divide_gpus(job)
     if cut_here():
         sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["env"] = _rendezvous
 

@@ -10,15 +10,19 @@ import torch.distributed as dist
 
 from zeroband_ext import _network, _process
 from zeroband_ext._island import Island
-from zeroband_ext._ranks import Ranks, fresh_prefix
+from zeroband_ext._ranks import Ranks
 from zeroband_ext._settings import Settings
 from zeroband_ext._values import Address
-from zeroband_ext.dropin import checkpoint, data, job, optimizer_state, steps
-
-
-def fresh_view(settings: Settings, store: dist.Store, rank: int, size: int) -> dist.Store:
-    """Without the keys of earlier lives, which would send Gloo and NCCL to dead ranks."""
-    return dist.PrefixStore(fresh_prefix(store, rank, size, settings.round_timeout), store)
+from zeroband_ext.dropin import (
+    checkpoint,
+    data,
+    guards,
+    host_dtensors,
+    job,
+    like_nccl,
+    optimizer_state,
+    steps,
+)
 
 
 def _within_job(
@@ -58,19 +62,21 @@ def _within_job(
 def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
     seed = None
     if (cut := job.cut_here()) and job.store is not None:
-        shared = fresh_view(settings, job.store, cut.rank, cut.size)
+        shared = job.fresh_view(settings, job.store, cut.rank, cut.size)
         whole = Ranks(shared, cut.rank, cut.size, settings.round_timeout)
         settings, seed = _within_job(settings, cut, whole)
     ranks = Ranks(dist.PrefixStore("zeroband", store), rank, size, settings.round_timeout)
     presence = _process.Presence(Island(settings, ranks, seed, dist.DistBackendError))
     _process.presence = presence
-    os.environ[job.PARENT_VARIABLE] = str(os.getpid())
     atexit.unregister(_end)
     atexit.register(_end)
     steps.install(presence)
     optimizer_state.install()
     checkpoint.install()
     data.install()
+    guards.install()
+    if like_nccl.has_nccl():
+        host_dtensors.install()
 
 
 def _end() -> None:

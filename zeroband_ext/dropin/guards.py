@@ -1,0 +1,46 @@
+"""For the features that only read torch's private names: where a script's use of each shows.
+
+With a torch that fits the table, nothing here changes anything.
+"""
+
+import sys
+from typing import Any
+
+from zeroband_ext import _compat, _process
+
+WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:CheckpointWrapper"
+
+
+def install() -> None:
+    for feature, path in (
+        ("ddp", "torch.nn.parallel:DistributedDataParallel.forward"),
+        ("fsdp1", f"{_compat.FSDP1}:FullyShardedDataParallel.forward"),
+        ("compiled_names", "torch._dynamo.eval_frame:OptimizedModule.__call__"),
+        ("checkpointed_names", f"{WRAPPER}.forward"),
+    ):
+        _compat.install(feature, {}, {path: None})
+    _compat.install("grad_scaler", {}, {"torch.amp:GradScaler.step": _averages_gradients})
+    methods = (f"{_compat.OPTIMIZER}.{name}" for name in ("state_dict", "load_state_dict"))
+    _compat.install("template_steps", {}, dict.fromkeys(methods, _in_a_conversion))
+    _compat.install("dtensor", {}, {f"{_compat.OPTIMIZER}.add_param_group": _has_dtensors})
+
+
+def _averages_gradients(scaler: Any, *_: Any, **__: Any) -> bool:
+    assert _process.presence is not None
+    return scaler.is_enabled() and _process.presence.island.settings.mode != "diloco"
+
+
+def _in_a_conversion(*_: Any, **__: Any) -> bool:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != f"{_compat.DCP}.state_dict":
+        frame = frame.f_back
+    return frame is not None
+
+
+def _has_dtensors(_: Any, param_group: Any) -> bool:
+    given = param_group["params"]
+    if hasattr(given, "__next__"):
+        given = param_group["params"] = list(given)
+    listed = given if isinstance(given, list | tuple) else [given]
+    tensors = (each[1] if isinstance(each, tuple) else each for each in listed)
+    return any(hasattr(each, "device_mesh") for each in tensors)
