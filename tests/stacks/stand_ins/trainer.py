@@ -1,0 +1,4 @@
+import datasets  # noqa: F401
+import peft  # noqa: F401
+from transformers import LlamaForCausalLM, Trainer  # noqa: F401
+from trl import SFTTrainer  # noqa: F401
