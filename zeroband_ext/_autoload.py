@@ -16,11 +16,26 @@ def register() -> None:
         _ops.define()
         if torch.distributed.is_available():
             from zeroband_ext.dropin import backend
+            from zeroband_ext.dropin.after_import import after_import
 
             backend.register()
+            after_import("torch.distributed.checkpoint", _follow_shared_folders)
     except Exception as error:
         warnings.warn(
             f"the zeroband backend could not be registered with this torch: {error!r}; "
+            "run `zeroband doctor`",
+            stacklevel=2,
+        )
+
+
+def _follow_shared_folders(_: object) -> None:
+    try:
+        from zeroband_ext.dropin import folders
+
+        folders.install_for_any_job()
+    except Exception as error:
+        warnings.warn(
+            f"zeroband cannot follow checkpoint folders with this torch: {error!r}; "
             "run `zeroband doctor`",
             stacklevel=2,
         )

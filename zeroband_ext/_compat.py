@@ -205,6 +205,59 @@ FEATURES = {
             Name("torch.utils._pytree:tree_map_only"),
         ],
     ),
+    "folder_saves": Feature(
+        "keep apart the Distributed Checkpoints of islands",
+        [
+            Name(
+                f"{DCP}.state_dict_saver:_save_state_dict",
+                "state_dict, storage_writer, ...",
+                called_by=f"{DCP}:save",
+            ),
+            Name(f"{DCP}.filesystem:FileSystem.concat_path", "self, path, suffix"),
+            Fields(
+                f"{DCP}.filesystem",
+                "fs, path, save_id, overwrite, use_collectives, storage_meta, storage_data, "
+                "relative_path",
+            ),
+        ],
+    ),
+    "process_saves": Feature(
+        "keep apart the checkpoints that async_save writes in another process",
+        [
+            Name(
+                f"{DCP}._async_process_executor:_ProcessBasedAsyncCheckpointExecutor.execute_save",
+                "self, *, checkpoint_id, storage_writer, ...",
+                called_by=f"{DCP}:async_save",
+            ),
+            Name(f"{DCP}._storage_utils:_storage_setup", "storage, checkpoint_id"),
+        ],
+    ),
+    "folder_loads": Feature(
+        "find an island's Distributed Checkpoint in a shared folder",
+        [
+            Name(f"{DCP}:FileSystemReader.read_metadata", "self", f"{DCP}:load"),
+            Name(f"{DCP}:FileSystemReader.prepare_local_plan", "self, plan"),
+            Name(f"{DCP}:FileSystemReader.prepare_global_plan", "self, plans"),
+            Name(f"{DCP}:FileSystemReader.read_data", "self, ..."),
+            Fields(f"{DCP}:FileSystemReader", "fs, path"),
+        ],
+    ),
+    "safetensors_loads": Feature(
+        "find an island's safetensors checkpoint in a shared folder",
+        [
+            Name(f"{DCP}:HuggingFaceStorageReader.read_metadata", "self"),
+            Name(f"{DCP}:HuggingFaceStorageReader.read_data", "self, ..."),
+            Fields(f"{DCP}:HuggingFaceStorageWriter", "consolidated_output_path"),
+        ],
+    ),
+    "file_saves": Feature(
+        "notice islands that torch.save to one path",
+        [
+            Name("torch.serialization:_open_zipfile_writer_file", called_by="torch:save"),
+            Name("torch.serialization:_open_zipfile_writer_file.__init__", "self, name"),
+            Name("torch.serialization:_open_zipfile_writer_file.__exit__", "self"),
+        ],
+    ),
     "fsdp1_state": Feature(
         "save or load an FSDP1 optimizer's state",
         [

@@ -5,6 +5,7 @@
 
 #include <boost/core/lightweight_test.hpp>
 #include <cmath>
+#include <cstdlib>
 #include <future>
 #include <map>
 
@@ -133,7 +134,7 @@ class StateDigests {
 
 // Ranks are replicas. Rounds go on until `last` says so.
 void train(const IslandConfig& config, int listener, StateDigests& digests,
-           const std::function<bool(const Outcome&)>& last) {
+           const std::function<bool(const Outcome&)>& last) try {
   const std::string& name = config.profile.name;
   Island island(config, {{listener}, kToken});
   Offer offer{.model = {{"weight", {kValues}}},
@@ -162,6 +163,9 @@ void train(const IslandConfig& config, int listener, StateDigests& digests,
     fill_with_noise(weights, pseudo_gradient_seed(name, round));
     std::ranges::transform(state->anchor().floats(), weights, weights.begin(), std::minus());
   }
+} catch (const std::exception& error) {
+  std::cout << config.profile.name << ": " << error.what() << '\n' << std::flush;
+  std::_Exit(1);  // The other ranks would wait for this one until their deadlines.
 }
 
 bool has(const Outcome& outcome, const std::string& name) {
