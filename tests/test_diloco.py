@@ -192,6 +192,60 @@ def test_with_a_time_a_slow_island_takes_fewer_steps(cluster):
     toy.assert_close(pending["b"].result()[1], toy.weights_of(expected.anchor))
 
 
+def _train_by_time(script, seconds, rounds_after_the_join):
+    """Returns the step at which each round ended here, by number, and the last weights."""
+    now = zeroband_ext.status().round
+    ends, joined_at = {}, now if script.name == "c" else None
+    while joined_at is None or now < joined_at + rounds_after_the_join:
+        time.sleep(seconds)
+        script.step()
+        if zeroband_ext.status().round > now:
+            now += 1
+            ends[now] = script.steps
+            if joined_at is None and "c (no steps)" in script.last_round():
+                joined_at = now
+    return ends, script.weights()
+
+
+def test_a_time_with_fragments_overlap_and_a_joiner_matches_the_reference(cluster):
+    overlap, ballast = 2, 1000  # The ballast outweighs all the rest, so it is one fragment of two.
+    cluster.settings |= {"sync_every": "400ms", "fragments": 2, "overlap": overlap}
+    a, b = islands = cluster.islands("ab")
+    together(islands, Script.join, ballast=ballast)
+    pending = {"a": a.start(_train_by_time, 0.01, 4), "b": b.start(_train_by_time, 0.2, 4)}
+    a.await_log("round 2 ")
+    c = cluster.island("c", 2)
+    c.start(Script.join, layouts.fsdp2, seed=1, ballast=ballast)
+    pending["c"] = c.start(_train_by_time, 0.03, 4)
+    ends = {name: each.result()[0] for name, each in pending.items()}
+    assert max(ends["a"].values()) > max(ends["b"].values())
+
+    expected = reference.DiLoCo(toy.model(0, ballast), "abc")
+    parts = [{"ballast"}, expected.sent()["a"].keys() - {"ballast"}]
+    taken = dict.fromkeys("abc", 0)
+    sent_at = [dict(taken), dict(taken)]
+
+    def advance(targets):
+        for name, target in targets.items():
+            for step in range(taken[name], target):
+                expected.step(name, step)
+        taken.update(targets)
+
+    for number in ends["a"]:
+        fragment = (number - 1) % 2
+        begun = {name: own[number] - overlap for name, own in ends.items() if number in own}
+        advance(begun)
+        sent = expected.sent()
+        advance({name: ends[name][number] for name in begun})
+        steps = {name: begun[name] - sent_at[fragment][name] for name in begun}
+        sent_at[fragment] |= begun
+        expected.round(steps, sent, parts[fragment])
+        if "c" not in begun:  # It will start from the anchor.
+            expected.models["c"].load_state_dict(expected.anchor.state_dict())
+    for name, each in pending.items():
+        expected.assert_weights_are(name, each.result()[1])
+
+
 def _explicit(script, steps, saved=None):
     script.model, script.share = layouts.ddp(toy.model())
     script.dtype = torch.float32

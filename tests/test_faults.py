@@ -13,7 +13,7 @@ import torch
 from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, eventually, together
 from tests.support.script import Script
-from tests.support.story import BALLAST, check, start
+from tests.support.story import BALLAST, HEARTBEAT, check, start
 from zeroband_ext import _process
 
 both_codecs = pytest.mark.parametrize("codec", ["int8", "fp32"])
@@ -321,15 +321,39 @@ def test_an_outlier_is_clipped_and_named(cluster, codec):
     a.await_log("c sent an update .* clipped")
 
 
-@both_codecs
-def test_a_corrupt_anchor_is_repaired_and_reported(cluster):
-    a, b, c = islands = start(cluster, "abc")
-    c.do(lambda _: _process.presence.trainer._momentum[1000:1001].add_(1e-3) is None)
-    c.start(Script.rounds)
-    repaired = together([a, b], Script.until_joined_by, "c")[0]
-    together(islands, Script.rounds_until, repaired + 1)
-    check(islands, ["abc", *["ab"] * (repaired - 1), "abc"])
-    a.await_log("the digest of c differs")
+@pytest.mark.parametrize(
+    ("names", "victim", "ranks", "array", "codec"),
+    [
+        ("abc", "c", 1, "_momentum", "int8"),
+        ("abc", "a", 1, "_anchor", "fp32"),
+        ("abc", "b", 2, "_anchor", "fp32"),
+        ("ab", "b", 1, "_anchor", "fp32"),
+    ],
+    ids=["newest", "longest-serving", "shard", "newer-of-two"],
+)
+def test_corrupt_outer_state_is_repaired_and_reported(cluster, names, victim, ranks, array):
+    def corrupt(script):
+        if script.rank == ranks - 1:
+            getattr(_process.presence.trainer, array)[1000] += 0.5
+
+    cluster.settings["heartbeat_timeout"] = HEARTBEAT
+    islands = {
+        name: cluster.islands(name, ranks if name == victim else 1, min_islands=len(names))[0]
+        for name in names
+    }
+    for name, island in islands.items():
+        island.start(
+            Script.join, layouts.fsdp2 if name == victim else layouts.plain, ballast=BALLAST
+        )
+    together(islands.values(), Script.rounds)
+    spoilt = islands.pop(victim)
+    sound = list(islands.values())
+    spoilt.do(corrupt)
+    spoilt.start(Script.rounds)
+    repaired = together(sound, Script.until_joined_by, victim)[0]
+    together([*sound, spoilt], Script.rounds_until, repaired + 1)
+    check([*sound, spoilt], [names, *["".join(islands)] * (repaired - 1), names])
+    sound[0].await_log(f"the digest of {victim} differs")
 
 
 def test_a_round_in_flight_survives_a_death_and_a_join(cluster):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
 from tests.support import layouts, reference, toy
-from tests.support.cluster import RankError, together
+from tests.support.cluster import RankError, eventually, together
 from tests.support.script import Script
 
 ROUNDS = 3
@@ -59,6 +59,28 @@ def test_unlike_islands_in_one_run(cluster):
     weights = together(islands, Script.train, 3 * ROUNDS)
     toy.assert_identical(*weights)
     toy.assert_close(weights[0], reference.diloco(["abc"] * ROUNDS, toy.adam, 200_000))
+
+
+def test_a_model_compiled_by_inductor(cluster):
+    """Its kernels must go on reading the weights that rounds write."""
+
+    def compiled(model):
+        return torch.compile(layouts.ddp(model)[0], backend="inductor"), layouts.WHOLE_BATCH
+
+    def compile_ahead(script):
+        script.build(compiled)
+        script.backward()
+        script.optimizer.zero_grad()
+
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(cluster.folder / "inductor")}
+    a, b = islands = cluster.island("a"), cluster.island("b", environment=cache)
+    a.do(Script.build)
+    b.do(Script.status)
+    eventually(b.start(compile_ahead).done, "the compiler", seconds=600)
+    weights = together(islands, Script.train, 3 * ROUNDS)
+    toy.assert_identical(*weights)
+    toy.assert_close(weights[0], reference.diloco(["ab"] * ROUNDS))
+    assert list((cluster.folder / "inductor").glob("**/*.so"))
 
 
 def test_mixed_precision(cluster):

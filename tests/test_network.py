@@ -1,15 +1,18 @@
 """Addressing and partitions, between network namespaces."""
 
+import os
 import re
 import subprocess
 import time
 
 import pytest
+import torch.distributed as dist
 
-from tests.support import layouts, reference
+from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, eventually, free_port, together
 from tests.support.script import Script
 from tests.support.story import BALLAST, HEARTBEAT, check
+from zeroband_ext.dropin import job
 
 TOKEN = "correct horse battery staple"
 
@@ -71,6 +74,62 @@ def test_an_island_of_two_nodes(site, cluster, network):
         [site("a", 1), cluster.island("b", 2, namespaces=nodes, environment=environment)],
         layouts.ddp,
     )
+
+
+@pytest.mark.parametrize(
+    ("size", "hosts"), [("node", [1, 1, 2, 2]), (2, [1, 2, 3, 4])], ids=["node", "two-nodes-each"]
+)
+def test_island_size_cuts_a_job_of_several_nodes(cluster, network, size, hosts):
+    """With no coordinator and no token: the islands get both from the job."""
+
+    def train(script):
+        rank = script.rank
+        os.environ["LOCAL_RANK"] = str(rank - hosts.index(hosts[rank]))
+        job.cut()  # As `import torch` does, which here came before the settings.
+        dist.init_process_group("zeroband")
+        script.name = "ab"[rank // 2]
+        script.join(layouts.fsdp2, ballast=BALLAST)
+        weights = script.rounds(2)
+        return (script.status().island, dist.get_rank(), dist.get_world_size()), weights
+
+    environment = {
+        "MASTER_ADDR": "10.77.0.1",
+        "MASTER_PORT": "29500",
+        "GLOO_SOCKET_IFNAME": "eth0",
+        "LOCAL_WORLD_SIZE": str(hosts.count(1)),
+    }
+    nodes = [network.host(number) for number in hosts]
+    whole = cluster.launch(
+        "job", 4, nodes, environment, island=None, coordinator=None, island_size=size
+    )
+    places, weights = zip(*whole.start(train).of_each_rank(), strict=True)
+    assert list(places) == [(f"island{rank // 2}", rank % 2, 2) for rank in range(4)]
+    toy.assert_identical(*weights)
+    reference.assert_diloco(weights[0], ["ab"] * 2)
+
+
+def test_an_island_on_a_slow_uplink_is_relieved_of_summing(site, network):
+    """An island sends its own values once, and once more for each part that it sums."""
+    ballast = 800_000
+    for number, megabits in ((1, 48), (2, 48), (3, 12)):
+        network.link(number, megabits)
+    islands = [
+        site(name, number, min_islands=3, codec="fp32", heartbeat_timeout=10)
+        for number, name in enumerate("abc", 1)
+    ]
+    together(islands, Script.join, ballast=ballast)
+
+    def copies_sent_in_a_round(script):
+        before = script.status().bytes_sent
+        script.rounds()
+        return (script.status().bytes_sent - before) / (4 * ballast)
+
+    rounds = [together(islands, copies_sent_in_a_round)]
+    while rounds[-1][2] > 1.05:
+        assert len(rounds) < 8, rounds
+        rounds.append(together(islands, copies_sent_in_a_round))
+    assert rounds[0][2] > 1.2 and sum(rounds[-1][:2]) > 2.9, rounds
+    check(islands, ["abc"] * len(rounds))
 
 
 def test_without_a_token_only_loopback_is_used(site, network):

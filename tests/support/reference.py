@@ -72,7 +72,13 @@ class DiLoCo:
         With int8 that is under 1% of the largest update, so a chunk that is dropped, misplaced or
         weighted wrongly by a few percent shows. The ballast's large updates excuse no other tensor.
         """
-        expected = toy.weights_of(self.anchor)
+        self._assert_close(weights, toy.weights_of(self.anchor), codec)
+
+    def assert_weights_are(self, name, weights, codec="fp32"):
+        """The same for one island's own weights."""
+        self._assert_close(weights, toy.weights_of(self.models[name]), codec)
+
+    def _assert_close(self, weights, expected, codec):
         assert weights.keys() == expected.keys()
         for keys in (expected.keys() & {"ballast"}, expected.keys() - {"ballast"}):
             toy.assert_close(
