@@ -43,6 +43,18 @@ def test_this_torch_fits_the_whole_table(cluster):
     assert found == [()] * len(_compat.FEATURES)
 
 
+def test_another_librarys_wrappers_are_no_change_of_torch(cluster):
+    def check(script):
+        from torch.distributed.checkpoint import state_dict
+
+        original, parallel = state_dict.set_optimizer_state_dict, torch.nn.parallel
+        state_dict.set_optimizer_state_dict = lambda *args, **kwargs: original(*args, **kwargs)
+        parallel.DistributedDataParallel = type("Own", (parallel.DistributedDataParallel,), {})
+        return _compat.problems("flattened_state"), _compat.problems("ddp")
+
+    assert cluster.launch("a").do(check) == ((), ())
+
+
 def example(first, second, third=3, *, fourth=4):
     """A function for the next test to find."""
 

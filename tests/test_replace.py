@@ -26,7 +26,7 @@ from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, free_port, together
 from tests.support.script import Script
 from zeroband_ext import _process
-from zeroband_ext.dropin import backend, host_dtensors, like_nccl
+from zeroband_ext.dropin import backend, children, host_dtensors, like_nccl
 
 
 def build_nccl_from_gloo():
@@ -137,6 +137,33 @@ torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
     assert len(island.warnings) == 1 and "a rank of an island started it" in island.warnings[0]
 
 
+def test_rank_0_may_start_the_other_ranks_as_lightning_does(cluster):
+    def two_groups(rank, pipe):
+        for life in range(2):
+            store = dist.FileStore(f"{folder}/{life}", 2)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+            assert zeroband_ext.status().islands == ["a"]
+            dist.barrier()
+            if rank == 0:
+                assert not pipe.recv()
+            dist.destroy_process_group()
+            if rank == 1:  # While its parent is still in the old group.
+                pipe.send(children.is_child_of_a_rank())
+            os.environ["ZEROBAND_COORDINATOR"] = second
+            os.environ["ZEROBAND_RUN"] = "second"
+
+    def launch(script):
+        ours, theirs = multiprocessing.Pipe()
+        child = multiprocessing.get_context("fork").Process(target=two_groups, args=(1, theirs))
+        child.start()
+        two_groups(0, ours)
+        child.join()
+        return child.exitcode
+
+    folder, second = cluster.folder, f"127.0.0.1:{free_port()}"
+    assert cluster.launch("a", replace=1, min_islands=1).do(launch) == 0
+
+
 def test_the_process_of_an_asynchronous_save_is_no_island(cluster):
     def save(script):
         script.init("gloo")
@@ -227,6 +254,19 @@ def test_a_host_dtensor_goes_to_its_mesh_if_only_nccl_is_there(mesh_device, back
     with mock.patch.object(_process, "presence", object()):
         gathered = host_dtensors._redistribute(lambda given: given, tensor)
     assert gathered == ("on cuda" if moved else tensor)
+
+
+def test_the_patches_for_gpus_leave_tensor_parallelism_compilable(cluster):
+    def train(script):
+        pretend_to_have_gpus(script)
+        assert hasattr(dist.tensor.DTensor.redistribute, "__wrapped__")
+        script.build(layouts.tp)
+        script.model.compile(backend="aot_eager", fullgraph=True)
+        return script.train(3)
+
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    island = cluster.launch("a", 2, environment=hidden, min_islands=1)
+    toy.assert_close(island.do(train), reference.diloco(["a"]))
 
 
 @pytest.mark.parametrize(("master", "on_gpus"), [("10.77.0.2", False), ("fd77::2", True)])

@@ -111,6 +111,7 @@ def _mentions(path: str) -> set[str]:
             waiting += [x for x in vars(each).values() if _home_of(x) == each.__name__]
         elif isinstance(each, type):
             names.update(vars(each))
+            waiting += each.__bases__  # Another library may have put its subclass in torch's place.
             waiting += [x for x in vars(each).values() if not isinstance(x, type | ModuleType)]
         elif isinstance(each, FunctionType):
             own = set(_names_in(each.__code__))

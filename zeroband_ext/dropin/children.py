@@ -16,24 +16,26 @@ VARIABLE = "_ZEROBAND_ISLAND_PID"
 # An empty file that a rank holds open, for children that were started before it had a group.
 MARK = "zeroband-rank"
 
-_mark: tuple[int, int] | None = None  # The process that made the file, and its descriptor.
+_rank: int | None = None  # The process that is or was a rank. A fork inherits the number.
+_descriptor: int | None = None
 
 
 def mark_this_rank() -> None:
-    global _mark
-    os.environ[VARIABLE] = str(os.getpid())
+    global _rank, _descriptor
+    _rank, _descriptor = os.getpid(), None
+    os.environ[VARIABLE] = str(_rank)
     with contextlib.suppress(OSError):
-        _mark = os.getpid(), os.memfd_create(MARK)
+        _descriptor = os.memfd_create(MARK)
 
 
 def unmark_this_rank() -> None:
     """A script that has finished with its own group may start the real ranks."""
-    global _mark
-    if os.environ.get(VARIABLE) == str(os.getpid()):
-        del os.environ[VARIABLE]
-    if _mark is not None and _mark[0] == os.getpid():
-        os.close(_mark[1])
-        _mark = None
+    global _descriptor
+    if _rank == os.getpid():
+        os.environ.pop(VARIABLE, None)
+        if _descriptor is not None:
+            os.close(_descriptor)
+            _descriptor = None
 
 
 def _ancestors() -> Iterator[int]:
@@ -55,6 +57,8 @@ def _is_marked(process: int) -> bool:
 
 
 def is_child_of_a_rank() -> bool:
+    if _rank == os.getpid():
+        return False  # Under some launchers rank 0 is its parent, and may still have a last group.
     if os.environ.get(VARIABLE, str(os.getpid())) != str(os.getpid()):
         return True
     with contextlib.suppress(OSError):
