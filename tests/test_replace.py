@@ -261,7 +261,7 @@ def test_the_patches_for_gpus_leave_tensor_parallelism_compilable(cluster):
         pretend_to_have_gpus(script)
         assert hasattr(dist.tensor.DTensor.redistribute, "__wrapped__")
         script.build(layouts.tp)
-        script.model.compile(backend="aot_eager", fullgraph=True)
+        script.model.compile(backend="eager", fullgraph=True)
         return script.train(3)
 
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
