@@ -104,7 +104,10 @@ FEATURES = {
             Name("torch:_disable_dynamo"),
             Name("torch:Tensor._version"),
             Name("torch.utils._pytree:tree_leaves", "tree"),
-            Fields("torch.nn:Module", "_modules, _parameters, _buffers"),
+            Fields(OPTIMIZER, "_optimizer_step_post_hooks"),
+            Fields(
+                "torch.nn:Module", "_modules, _parameters, _buffers, _non_persistent_buffers_set"
+            ),
         ],
     ),
     "template_steps": Feature(
