@@ -4,17 +4,13 @@ import itertools
 
 import bytelm
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import DataLoaderConfiguration, set_seed
+from accelerate.utils import set_seed
 from torch.utils.data import DataLoader
 
 arguments = bytelm.parser(__doc__).parse_args()
 training, validation = bytelm.read_windows(arguments.data)
-dist.init_process_group(backend="zeroband")
-# With this sampler, each island gets an order of its own.
-loading = DataLoaderConfiguration(use_seedable_sampler=True)
-accelerator = Accelerator(cpu=not torch.cuda.is_available(), dataloader_config=loading)
+accelerator = Accelerator(cpu=not torch.cuda.is_available())
 
 set_seed(arguments.seed)
 model = bytelm.Transformer()
