@@ -29,6 +29,7 @@ def _recipe(source, **degrees):
     config.training.steps = tiny.STEPS
     config.training.num_tokens_per_microbatch_per_dp_rank = 32
     config.training.disable_cuda_graphs = True
+    config.activation_remat = None  # It needs torch 2.15.
     config.debug.seed = 0
     config.checkpointer = CheckpointManager.Config(interval=tiny.SAVE_EVERY)
     return config

@@ -5,7 +5,6 @@ FSDP stores them as DTensors either way, so an optimizer sees the same parameter
 """
 
 import spmd_types as spmd
-import torch
 import torch.distributed as dist
 from spmd_types.runtime import get_partition_spec
 from spmd_types.types import partition_spec_to_shard_types
@@ -29,7 +28,7 @@ def _store(self, param, device, placement_fn, mesh_info, own=FSDPParam._init_sha
         placements[mesh.mesh_dim_names.index("tp")] = spmd.spmd_type_to_dtensor_placement(kind)
         self.partial_in = mesh.get_group("tp") if kind is spmd.R else None
     stored = nn.Parameter(DTensor.from_local(param.data, mesh, placements), param.requires_grad)
-    own(self, stored, device, placement_fn, mesh_info)
+    own(self, stored, device, placement_fn and (lambda _: placement_fn(param)), mesh_info)
     self._unsharded_dtensor_spec = None  # So that the gathered parameter is plain.
 
 
@@ -43,7 +42,6 @@ def _gradient(self, gradient):
 for _name in ("PipelineStageInfo", "analyze_pipeline_activation_liveness"):
     vars(pipelining).setdefault(_name, type(_name, (), {}))
 vars(dist).setdefault("set_timeout", dist.distributed_c10d._set_pg_timeout)
-vars(torch._C).setdefault("_set_storage_data_ptr_access_error_msg", lambda *args: None)
 fsdp.MixedPrecisionPolicy.__init__ = _policy
 FSDPParam._init_sharded_param = _store
 FSDPParam._get_grad_inner_tensor = _gradient
