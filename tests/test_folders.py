@@ -339,8 +339,9 @@ def test_a_torn_checkpoint_is_never_loaded(cluster, path):
     a = cluster.island("a", 2, min_islands=1)
     assert a.do(put_by_rank, 0) is None
     assert a.start(put_by_rank, 1).of_each_rank() == ["failed"] * 2
-    with pytest.raises(RankError, match=r"no save to .* has run to its end"):
+    with pytest.raises(RankError, match="CheckpointException"):
         a.do(lambda _: dcp.load({"w0": torch.zeros(9)}, checkpoint_id=path))
+    assert f"no save to {path} has run to its end" in a.warnings
     assert not (path / ".metadata").exists()
 
 

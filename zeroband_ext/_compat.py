@@ -216,6 +216,7 @@ FEATURES = {
                 "state_dict, storage_writer, ...",
                 called_by=f"{DCP}:save",
             ),
+            Name(f"{DCP}.filesystem:CURRENT_DCP_VERSION"),
             Name(f"{DCP}.filesystem:FileSystem.concat_path", "self, path, suffix"),
             Fields(
                 f"{DCP}.filesystem",

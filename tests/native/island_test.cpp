@@ -50,7 +50,9 @@ void fill_with_noise(std::span<float> values, uint64_t seed) {
   for (size_t i = 0; i < values.size(); ++i) values[i] = noise(seed, i);
 }
 
-uint64_t steps_of(const std::string& island) { return island == "a" ? 1 : island == "b" ? 4 : 2; }
+uint64_t steps_of(const std::string& island) {
+  return std::map<std::string, uint64_t>{{"a", 1}, {"b", 4}, {"c", 2}}.at(island);
+}
 uint64_t pseudo_gradient_seed(const std::string& island, uint64_t round) {
   return mix(round, island);
 }

@@ -13,7 +13,8 @@ from zeroband_ext.dropin.folders import sharing
 from zeroband_ext.dropin.patching import Function
 
 SHARED_FILE = """this island saves to the path %s, which another process has also written during
-  this run. If that is another island, they overwrite each other's checkpoints. %s"""
+  this run. If that is another island, they overwrite each other's checkpoints.
+  %s"""
 PATH = "_zeroband_path"  # An attribute that torch's writer gains.
 
 Stamp = tuple[int, int]

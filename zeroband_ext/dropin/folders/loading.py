@@ -60,7 +60,9 @@ def _choose(folder: Folder, contents: Contents) -> Checkpoint | None:
     begun = [each for each in found.values() if each.claim.state != claims.CLAIMED]
     if newest is None:
         if any(each.claim.state == claims.SAVING for each in begun):
-            raise RuntimeError(f"zeroband: no save to {folder.path} has run to its end")
+            cause = f"no save to {folder.path} has run to its end"
+            log.warning("%s", cause)  # Some releases of torch drop the error's text.
+            raise RuntimeError(f"zeroband: {cause}")
         if begun:
             log.warning("the last save to %s may not have run to its end", folder.path)
         return None

@@ -98,24 +98,27 @@ class IslandWriter:
         self._writer.finish(metadata=metadata, results=results)
         folder, subfolder = self._folder, self._subfolder
         if self._claim.has_metadata:
-            folder.write(_copy_of(metadata, subfolder), subfolder, COPY_FOLDER, METADATA)
+            folder.write(self._copy_of(metadata, results), subfolder, COPY_FOLDER, METADATA)
         # Later than all that is here, whatever the clocks of other hosts say.
         time_ns = max([time.time_ns(), *(each.time_ns + 1 for each in folder.claims().values())])
         saved = dataclasses.replace(self._claim, state=claims.SAVED, time_ns=time_ns)
         folder.set_claim(subfolder, saved)
         _publish(folder, over_plain=True)
 
-
-def _copy_of(metadata: Any, subfolder: str) -> bytes:
-    made = copy.copy(metadata)
-    save_id = claims.COPY_MARK + metadata.storage_meta.save_id
-    made.storage_meta = dataclasses.replace(metadata.storage_meta, save_id=save_id)
-    if subfolder:
+    def _copy_of(self, metadata: Any, results: Any) -> bytes:
+        """Not read back from the root, where another island may have replaced the file already."""
+        prefix = f"{self._subfolder}/" if self._subfolder else ""
+        places = {each.index: each.storage_data for of_a_rank in results for each in of_a_rank}
+        made = copy.copy(metadata)  # Some releases of torch leave these three fields unset in it.
+        made.version = dcp.filesystem.CURRENT_DCP_VERSION
+        made.storage_meta = dataclasses.replace(
+            self._writer.storage_meta(), save_id=claims.COPY_MARK + self._claim.save
+        )
         made.storage_data = {
-            index: dataclasses.replace(place, relative_path=f"{subfolder}/{place.relative_path}")
-            for index, place in metadata.storage_data.items()
+            index: dataclasses.replace(place, relative_path=prefix + place.relative_path)
+            for index, place in places.items()
         }
-    return pickle.dumps(made)
+        return pickle.dumps(made)
 
 
 def _publish(folder: Folder, over_plain: bool) -> None:

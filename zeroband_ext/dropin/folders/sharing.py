@@ -27,13 +27,16 @@ REMEDY = """Give each island its own path, which needs no edit of the script:
     otherwise, use another working directory or output flag at each site"""
 SHARED_FOLDER = """this island shares the checkpoint folder %s with %s.
   Their Distributed Checkpoints are kept apart in subfolders. But if the script deletes, renames or
-  converts the folder, or writes other files to it, one island spoils the other's checkpoint. %s"""
+  converts the folder, or writes other files to it, one island spoils the other's checkpoint.
+  %s"""
 SHARED_SAFETENSORS = """this island shares the checkpoint folder %s with %s.
   Only the first island's safetensors files lie in the folder itself, and tools other than dcp.load
   will read those, however old; the others' are in subfolders. If the script deletes, renames or
-  converts the folder, one island spoils the other's checkpoint. %s"""
+  converts the folder, one island spoils the other's checkpoint.
+  %s"""
 UNKNOWN_WRITER = """zeroband cannot keep apart what islands save through %s. If they save to one
-  path, they overwrite each other. %s"""
+  path, they overwrite each other.
+  %s"""
 
 Check = Callable[[], str | None]  # Returns a warning, if one is due.
 
