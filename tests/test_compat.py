@@ -97,10 +97,6 @@ def convert_fsdp1_state(script, folder):
     script.model.optim_state_dict(script.model, script.optimizer)
 
 
-def make_a_template(script, folder):
-    checkpointing.Distributed().get(script)
-
-
 def make_the_global_group(script, folder):
     import zeroband_ext
 
@@ -119,7 +115,6 @@ CHANGES = {
     "flattened_state": (CONVERSIONS, "_unflatten_optim_state_dict", resume_flattened),
     "plain_checkpoints": (_compat.DCP, "create_default_local_load_plan", resume_a_plain_checkpoint),
     "fsdp1_state": (_compat.FSDP1, "_flatten_optim_state_dict", convert_fsdp1_state),
-    "template_steps": (CONVERSIONS, "_init_optim_state", make_a_template),
     "global_group": (_compat.C10D, "_get_default_store", make_the_global_group),
     "ddp": ("torch.nn.parallel", "_module_parameters", train_with(layouts.ddp)),
     "fsdp1": ("torch.distributed.fsdp", "_local_shard", train_with(layouts.fsdp1)),

@@ -20,7 +20,7 @@ TOKEN = "correct horse battery staple"
 MAX_PENDING = 128
 
 
-def preamble(version=1, has_token=0):
+def preamble(version=2, has_token=0):
     return struct.pack("<4sHH", b"ZBND", version, has_token)
 
 
@@ -51,7 +51,7 @@ def test_bad_bytes_are_turned_away(cluster, token):
         for sent in (
             noise,
             b"GET / HTTP/1.1\r\n\r\n",
-            preamble(version=2, has_token=bool(token)),
+            preamble(version=1, has_token=bool(token)),
             preamble(has_token=not token),
             preamble(has_token=bool(token)) + noise,
             message(0xFFFFFFFF),

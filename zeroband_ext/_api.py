@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from zeroband_ext import _global_group, _process, _settings
 from zeroband_ext._training import record
 from zeroband_ext._training.diloco import DiLoCoTrainer
+from zeroband_ext._training.selection import Request, select
+from zeroband_ext._training.structure import BARE_MARK, survey
 
 LONE_NAME = "island0"
 
@@ -24,6 +26,7 @@ class Status:
     round: int
     global_step: int
     bytes_sent: int
+    finished: bool = False
 
 
 def _presence(caller: str) -> _process.Presence | None:
@@ -49,6 +52,7 @@ def status() -> Status:
         round=trainer.lineage["round"] if trainer and joined else run["round"],
         global_step=trainer.global_step if trainer and joined else run["step"],
         bytes_sent=bulletin["bytes_sent"],
+        finished=trainer is not None and trainer.ending.finished,
     )
 
 
@@ -70,10 +74,13 @@ def sync() -> None:
     Before the first optimizer step it joins the run, which has the same effect.
     """
     presence = _presence("sync()")
-    if presence is None or (presence.start is not None and presence.start()):
+    if presence is None:
         return
-    if presence.trainer is not None:
-        presence.trainer.sync()
+    joined_now = presence.start is not None and presence.start()
+    if (trainer := presence.trainer) is not None:
+        if not joined_now:
+            trainer.sync()
+        trainer.structure.gather()
 
 
 class DiLoCo:
@@ -97,7 +104,7 @@ class DiLoCo:
         fragments: int | None = None,
     ) -> None:
         if isinstance(params, nn.Module):
-            params = [parameter for parameter in params.parameters() if parameter.requires_grad]
+            params = params.parameters()
         given: list[Any] = [] if isinstance(params, Tensor) else list(params)
         self._names = {each[1]: each[0] for each in given if isinstance(each, tuple)}
         tensors = [each[1] if isinstance(each, tuple) else each for each in given]
@@ -126,8 +133,16 @@ class DiLoCo:
                 "this island trains a model in the run already; make one DiLoCo, before the first "
                 "optimizer step"
             )
-        self._trainer = DiLoCoTrainer(presence.island, settings)
-        self._trainer.prepare(self._parameters, {}, self._names)
+        self._trainer = trainer = DiLoCoTrainer(presence.island, settings, lambda: tensors)
+        trainer.scope = set(tensors)
+
+        def request() -> Request:
+            structure = survey([*self._parameters, *tensors], given_names=self._names)
+            names = {name for each in self._parameters for name in structure.holdings[each].names}
+            return Request(structure, names, set(tensors), set(tensors))
+
+        structure = select(presence.island.ranks, request).request.structure
+        trainer.prepare(structure, [structure.holdings[each] for each in self._parameters], {})
         presence.trainer, presence.explicit, presence.start = self._trainer, True, self._start
 
     def _start(self) -> bool:
@@ -149,7 +164,19 @@ class DiLoCo:
         trainer = self._trainer
         if trainer is None:
             return {}
-        return {each.name: trainer.entry(key) for key, each in trainer.holdings.items()}
+        keys = self._keys(trainer)
+        return {keys[each]: trainer.entry(each) for each in trainer.holdings}
+
+    def _keys(self, trainer: DiLoCoTrainer) -> dict[Tensor, str]:
+        """A tensor outside the modules goes by its given name or its position, even as a master."""
+        structure = trainer.structure
+        keys = {p: each.name for p, each in structure.parameters.items()}
+        keys |= {p: each.name for p, each in trainer.holdings.items()}
+        outside = (
+            p for p in (*self._parameters, *trainer.optimized()) if p not in structure.parameters
+        )
+        numbered = enumerate(dict.fromkeys(outside))
+        return keys | {p: self._names.get(p, f"{BARE_MARK}{position}") for position, p in numbered}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Every rank calls it, before the first `step()`."""
@@ -161,11 +188,13 @@ class DiLoCo:
                 "DiLoCo.load_state_dict must come before the first step; to roll a run back, "
                 "restart it with a new ZEROBAND_RUN"
             )
-        names = {each.name: parameter for parameter, each in trainer.holdings.items()}
+        known = trainer.structure.holdings
+        names = {key: p for p, key in self._keys(trainer).items() if p in (trainer.scope or ())}
         if unknown := sorted(state_dict.keys() - names.keys()):
             raise ValueError(f"the state has a parameter {unknown[0]}, and this model does not")
         saved = {names[name]: entry for name, entry in state_dict.items()}
         index = record.index_in(saved.values())
-        trainer.prepare(self._parameters, saved, self._names, check_weights=False)
+        holdings = [known[each] for each in dict.fromkeys([*self._parameters, *saved])]
+        trainer.prepare(trainer.structure, holdings, saved, check_weights=False)
         if index is not None:
             trainer.island.claim_index(index)

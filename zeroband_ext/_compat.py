@@ -20,6 +20,7 @@ TESTED = ((2, 11), (2, 16))
 C10D = "torch.distributed.distributed_c10d"
 RENDEZVOUS = "torch.distributed.rendezvous"
 OPTIMIZER = "torch.optim.optimizer:Optimizer"
+JOIN = "torch.distributed.algorithms.join:Join"
 DCP = "torch.distributed.checkpoint"
 FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 
@@ -100,23 +101,39 @@ FEATURES = {
             Name(f"{OPTIMIZER}.__init__", "self, ..."),
             Name(f"{OPTIMIZER}.state_dict", "self"),
             Name(f"{OPTIMIZER}.load_state_dict", "self, state_dict"),
-            Fields(f"{OPTIMIZER}.profile_hook_step", "wrapper"),
+            Fields(f"{OPTIMIZER}.profile_hook_step", "_optimizer_step_post_hooks"),
             Name("torch:_disable_dynamo"),
             Name("torch:Tensor._version"),
             Name("torch.utils._pytree:tree_leaves", "tree"),
-            Fields(OPTIMIZER, "_optimizer_step_post_hooks"),
             Fields(
                 "torch.nn:Module", "_modules, _parameters, _buffers, _non_persistent_buffers_set"
             ),
         ],
     ),
-    "template_steps": Feature(
-        "tell the step that get_state_dict makes from a training step",
+    "backward": Feature(
+        "follow backward passes",
+        [
+            Name("torch.autograd:backward", "tensors, ...", called_by="torch:Tensor.backward"),
+            Name("torch._C:_current_graph_task_id"),
+            Name("torch.autograd:Variable._execution_engine.queue_callback"),
+        ],
+    ),
+    "model_state": Feature(
+        "see a model being saved or loaded",
+        [
+            Name("torch.nn:Module.state_dict"),
+            Name("torch.nn:Module.load_state_dict", "self, state_dict, ..."),
+        ],
+    ),
+    "uneven_inputs": Feature(
+        "train under DDP's join()",
         [
             Name(
-                f"{DCP}.state_dict:_init_optim_state",
-                called_by=f"{DCP}.state_dict:get_optimizer_state_dict",
-            )
+                f"{JOIN}.notify_join_context",
+                "joinable",
+                "torch.nn.parallel:DistributedDataParallel",
+            ),
+            Name(f"{JOIN}.__exit__", "self, type, value, traceback"),
         ],
     ),
     "grad_scaler": Feature(

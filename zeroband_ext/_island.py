@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from zeroband_ext import _core, _network
-from zeroband_ext._log import log, printable
+from zeroband_ext._log import log, printable, rank_log
 from zeroband_ext._ranks import Ranks
 from zeroband_ext._reporter import Reporter
 from zeroband_ext._settings import Settings
@@ -23,6 +23,11 @@ INDEX_CLAIM_SECONDS = 2
 PROGRESS_FILE_VARIABLE = "_ZEROBAND_PROGRESS_FILE"
 
 Json = dict[str, Any]
+BLANK_OPERATION = {
+    **dict.fromkeys(("signature", "note"), ""),
+    **dict.fromkeys(("weight", "steps", "total"), 0),
+    **dict.fromkeys(("revises", "last", "yields"), False),
+}
 
 
 class RunError(RuntimeError):
@@ -45,6 +50,7 @@ class Island:
         self.closed = False
         self._process = os.getpid()
         self._seen: set[str] = set()
+        self._faults: set[str] = set()
         self._marked: set[str] = set()
         config, sockets = self._open(seed_socket)
         self.id: int = config["profile"]["id"]
@@ -160,9 +166,32 @@ class Island:
         self.seconds_waiting += time.monotonic() - began
         self._reporter.log_events()  # Ahead of the line about the round that they led to.
         outcome: Json = json.loads(ticket.outcome())
-        if outcome["error"]:
-            raise self.failure(outcome["error"])
+        if outcome["error"] and outcome["model"] is None:
+            raise self.failure(outcome["error"] + self._hint_for(outcome["error"]))
         return outcome
+
+    def _hint_for(self, error: str) -> str:
+        if "ZEROBAND_MIN_ISLANDS" not in error:
+            return ""
+        return ". If the run has ended meanwhile, take the model from an island that finished"
+
+    def begin(self, arrays: Any = (), digest: int = 0, **operation: Any) -> _core.Ticket:
+        """Submits a join or a round, with the fields of the core's `Operation`."""
+        return self.core.begin(json.dumps({**BLANK_OPERATION, **operation}), arrays, digest)
+
+    def sum(self, purpose: str, values: _core.Buffer) -> list[Json]:
+        """Sums float64 values in place, over the islands that make this call, which it returns."""
+        self.core.prepare_for_calls()
+        return list(self.wait(self.core.sum_doubles(purpose, values))["contributors"])
+
+    def fault(self, text: str) -> None:
+        """Reports what an audit has found, as ZEROBAND_CHECK says."""
+        if self.settings.check == "error":
+            self.close()
+            raise self.failure(f"{text}. ZEROBAND_CHECK=warn goes on in spite of it")
+        if text not in self._faults:
+            self._faults.add(text)
+            rank_log.warning("%s", text)
 
     def mark(self, stage: str) -> None:
         path = os.environ.get(PROGRESS_FILE_VARIABLE)
@@ -171,24 +200,43 @@ class Island:
             with open(path, "a") as file:
                 print(stage, file=file)
 
-    def _see_founders_off(self) -> None:
-        """A very short script could end while the others still fetch the first weights from it."""
-        deadline = time.monotonic() + self.settings.heartbeat_timeout
-        while time.monotonic() < deadline:
+    def _stay_while(self, needs_state: Callable[[Json], bool], seconds: float, what: str) -> None:
+        began, told = time.monotonic(), False
+        while True:
             bulletin = self.bulletin()
             if bulletin["failure"] or bulletin["busy"] or not bulletin["view"]:
                 return
-            if not any(place["founder"] and place["behind"] for place in self.places()):
+            others = (each for each in self.places() if each["id"] != self.id)
+            if not (names := printable(", ".join(p["name"] for p in others if needs_state(p)))):
                 return
+            if time.monotonic() - began > seconds:
+                log.info("leaving before %s has fetched %s", names, what)
+                return
+            if time.monotonic() - began > 1 and not told:
+                log.info("staying until %s has fetched %s", names, what)
+                told = True
             time.sleep(0.01)
-        log.info("leaving while other islands still fetch the first weights")
+
+    def hand_over_final_model(self) -> None:
+        """An island that is starting, or late, can get it from nobody else."""
+        if not self.closed and self.in_this_process:
+            self._stay_while(
+                lambda place: place["role"] != "active" or place["behind"],
+                self.settings.round_timeout,
+                "the final model",
+            )
 
     def close(self) -> None:
         if self.closed or not self.in_this_process:
             return
         self.closed = True
         try:
-            self._see_founders_off()
+            # A very short script could end while the others still fetch from it.
+            self._stay_while(
+                lambda place: place["founder"] and place["behind"],
+                self.settings.heartbeat_timeout,
+                "the first weights",
+            )
         finally:
             self._reporter.stop()
             self.core.close()

@@ -16,6 +16,7 @@ class Presence:
     explicit: bool = False  # The trainer belongs to a DiLoCo object, not to the optimizer hook.
     # Joins the run with the optimizers that exist, unless that has been done. True if it had not.
     start: Callable[[], bool] | None = None
+    review: Callable[[], None] | None = None  # At the end, warns of training that went unseen.
     groups: dict[str, Any] = field(default_factory=dict)
     caller: Any = None
     ended: bool = False  # By the script. An island that has failed goes on raising at each round.
@@ -24,11 +25,22 @@ class Presence:
         if self.ended or not self.island.in_this_process:
             return
         self.ended = True
-        self.island.close()
+        trainer = self.trainer
+        try:
+            if (
+                trainer is not None
+                and trainer.ending.finished
+                and trainer.settings.mode == "diloco"
+            ):
+                self.island.hand_over_final_model()
+        finally:
+            self.island.close()
         if self.caller is not None:
             self.caller.close()
-        if self.trainer is not None:
-            self.trainer.close()
+        if trainer is not None:
+            trainer.close()
+        if self.review is not None and not self.explicit:
+            self.review()
 
 
 # None unless the latest default process group was a zeroband one with a coordinator.

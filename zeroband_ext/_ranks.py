@@ -19,6 +19,8 @@ class Store(Protocol):
     def set(self, key: str, value: str) -> None: ...
     def get(self, key: str) -> bytes: ...
     def check(self, keys: list[str]) -> bool: ...
+    def add(self, key: str, amount: int, /) -> int: ...
+    def compare_set(self, key: str, expected: str, desired: str, /) -> bytes: ...
 
 
 def fetch(
@@ -107,3 +109,25 @@ class Ranks:
         word = _attempt(decision if self.rank == 0 else share)
         store.set(f"{self._agreements}/{self.rank}", json.dumps(word))
         return word_of(0)
+
+    def all_come(self, topic: str, seconds: float, unless: str = "") -> bool:
+        """True if every rank calls this with one topic in time; all that do get the same answer.
+
+        It is for what only some ranks may do. `announce(unless)` on any rank ends the wait early.
+        """
+        store = self._store
+        if store is None or self.size == 1:
+            return True
+        answer, deadline = f"{topic}/answer", time.monotonic() + seconds
+        if store.add(f"{topic}/count", 1) == self.size:
+            return store.compare_set(answer, "", "yes") == b"yes"
+        while time.monotonic() < deadline and not (store.check([answer]) or self.announced(unless)):
+            time.sleep(0.002)
+        return store.compare_set(answer, "", "no") == b"yes"
+
+    def announce(self, news: str) -> None:
+        if self._store is not None and self.size > 1:
+            self._store.set(f"news/{news}", "")
+
+    def announced(self, news: str) -> bool:
+        return self._store is not None and self._store.check([f"news/{news}"])

@@ -106,7 +106,7 @@ class Settings:
 
     def shared(self) -> dict[str, str]:
         """Those that must be equal throughout a run."""
-        names = ["mode", "codec"]
+        names = ["mode", "codec", "buffers"]
         if self.mode == "diloco":
             names += ["sync_every", "outer_lr", "outer_momentum", "fragments", "overlap"]
         return {PREFIX + name.upper(): str(getattr(self, name)) for name in names}

@@ -22,6 +22,7 @@ std::string Call::signature() const {
   if (kind == CallKind::barrier) return "barrier()";
   const std::string values =
       std::to_string(count()) + " x " + kDTypes.at(static_cast<size_t>(dtype));
+  if (!purpose.empty()) return "for " + purpose + " (" + values + ")";
   if (kind == CallKind::broadcast) {
     return "broadcast(" + values + " from rank " + std::to_string(root) + ")";
   }

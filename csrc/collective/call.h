@@ -20,6 +20,7 @@ struct Call {
   Codec codec = Codec::fp32;  // fp32 is exact for every dtype.
   int64_t root = 0;
   bool is_root = false;
+  std::string purpose;  // In words, for a call of zeroband's own; empty for a script's.
 
   [[nodiscard]] size_t count() const { return data.size() / element_bytes(dtype); }
   // Whether this rank has anything to add.

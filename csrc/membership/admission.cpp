@@ -46,21 +46,43 @@ void screen_models(Group& group) {
       offering, [&](const Seat* seat) { return group.state.id != 0 && group.holds(*seat); });
   const Seat* reference =
       holder != offering.end() ? *holder : reference_of(offering, [](const Seat& a, const Seat& b) {
-        return a.offered_at < b.offered_at;
+        return std::pair(b.report.state.work, a.offered_at) <
+               std::pair(a.report.state.work, b.offered_at);
       });
+  if (reference == nullptr || reference->report.state.revising) return;
   for (Seat* seat : offering) {
-    // A live island with another model has added parameters, and waits for the rest to do so.
-    if (seat->report.live || seat->let_in) continue;
     const Lineage& own = seat->report.state;
-    if (seat->model != reference->model) {
+    const bool member = seat->report.live || seat->let_in;
+    if (seat->model == reference->model) {
+      if (!member && holder != offering.end() && own.work > 0 &&
+          own.history != group.state.history) {
+        seat->refusal =
+            "its checkpoint comes from a history unrelated to this run's; start it without the "
+            "checkpoint, or give it another ZEROBAND_RUN";
+      }
+      continue;
+    }
+    const bool asks = seat->pending(OpKind::join) || seat->pending(OpKind::round);
+    // A member with more work, from the other side of a split, is about to bring its own model.
+    if (!asks || group.ahead(*seat) || (member && own.work > reference->report.state.work))
+      continue;
+    if (seat->offer->adaptable) {
+      seat->correction = reference->offer->model;
+    } else {
       seat->refusal =
           "its model differs: " + first_difference(seat->offer->model, reference->offer->model);
-    } else if (holder != offering.end() && own.work > 0 && own.history != group.state.history) {
-      seat->refusal =
-          "its checkpoint comes from a history unrelated to this run's; start it without the "
-          "checkpoint, or give it another ZEROBAND_RUN";
     }
   }
+}
+
+// A revision goes on without an island that was left behind as late while it was being agreed.
+bool is_held(const Group& group) {
+  const bool revised = group.state.revising && std::ranges::any_of(group.seats, [&](const Seat& s) {
+                         return group.ahead(s);
+                       });
+  return group.state.id != 0 && std::ranges::any_of(group.seats, [&](const Seat& seat) {
+           return group.holds(seat) && (!revised || seat.active() || seat.returning);
+         });
 }
 
 std::string describe(const Lineage& state) {
@@ -77,9 +99,7 @@ void screen(Group& group) {
 
 const Seat* settle_state(Group& group, Id random) {
   const Lineage before = group.state;
-  const bool held = before.id != 0 && std::ranges::any_of(group.seats, [&](const Seat& seat) {
-                      return group.holds(seat);
-                    });
+  const bool held = is_held(group);
   const auto offering = group.select([](const Seat& seat) {
     return seat.report.state.id != 0 && (seat.report.live || seat.pending(OpKind::join));
   });
@@ -88,9 +108,10 @@ const Seat* settle_state(Group& group, Id random) {
   const Seat* best = nullptr;
   for (const Seat* seat : offering) {
     const Lineage& own = seat->report.state;
-    const bool challenges = own.id != before.id && outranks(own, before) &&
-                            (seat->report.live || own.history == before.history) &&
-                            (own.model == before.model || own.work > before.work);
+    const bool challenges =
+        own.id != before.id && outranks(own, before) &&
+        (seat->report.live || own.history == before.history) &&
+        (own.work > before.work || (own.model == before.model && !group.ahead(*seat)));
     // Beside a live state, a checkpoint counts only if it continues the same history.
     const bool foreign = !seat->report.live && std::ranges::any_of(offering, [&](Seat* other) {
       return other->report.live && other->report.state.history != own.history;

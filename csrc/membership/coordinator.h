@@ -58,6 +58,7 @@ class Coordinator {
 
   void reconcile();
   void repeat_outcomes();
+  void send_corrections();
   bool drop_refused();
   void publish();
   bool judge();

@@ -39,6 +39,7 @@ struct Seat {
   bool let_in = false;  // Told to train on the group's state, though it may not have said so yet.
   bool may_own = false;
   std::string refusal;
+  std::optional<Model> correction;  // The run's model, which the island is to offer instead.
 
   [[nodiscard]] bool pending(OpKind kind) const {
     return report.operation && report.operation->kind == kind;
@@ -50,13 +51,21 @@ struct Seat {
 struct Group {
   std::list<Seat> seats;  // In order of arrival.
   Lineage state;
+  Lineage ended;
   bool started = false;
   int32_t next_index = 0;
   std::vector<std::string> reasons;  // For the decisions since the last view.
 
   [[nodiscard]] bool holds(const Seat& seat) const {
-    return state.id == 0 || (seat.model == state.model &&
-                             (seat.report.state.id == state.id || seat.report.fetched == state.id));
+    // A newcomer has no use for a state that is being revised.
+    const bool fetched = seat.report.fetched == state.id && !state.revising;
+    return state.id == 0 ||
+           (seat.model == state.model && (seat.report.state.id == state.id || fetched));
+  }
+  // It offers the next revision, and waits for the holders of the present state to do so too.
+  [[nodiscard]] bool ahead(const Seat& seat) const {
+    return state.id != 0 && seat.report.live && seat.pending(OpKind::join) &&
+           seat.report.state.revision > state.revision;
   }
   [[nodiscard]] uint32_t min_islands() const;
 
@@ -75,7 +84,7 @@ std::string names_of(const std::vector<Seat*>& seats);
 
 // admission.cpp
 
-// Sets `refusal` on islands whose settings, model or history are not the run's.
+// Sets `refusal` or `correction` on islands whose settings, model or history are not the run's.
 void screen(Group& group);
 // Chooses the group's state. Returns the seat that it came from, if it changed.
 const Seat* settle_state(Group& group, Id random);

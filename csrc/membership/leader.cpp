@@ -68,6 +68,7 @@ void Leader::submit(Time now) {
   }
   for (Rank& rank : ranks_) rank.operation.reset();
   Operation merged = operations.front();
+  std::set<std::string_view> notes{"", operations.front().note};
   for (size_t rank = 1; rank < operations.size(); ++rank) {
     if (describe(operations[rank]) != describe(merged)) {
       directives_.emplace_back(Finish{
@@ -76,7 +77,10 @@ void Leader::submit(Time now) {
       return;
     }
     if (merged.kind == OpKind::call) merged.weight += operations[rank].weight;
+    if (notes.insert(operations[rank].note).second) merged.note += "\n" + operations[rank].note;
+    merged.revises = merged.revises || operations[rank].revises;
   }
+  if (merged.revises) merged.weight = merged.steps = 0;  // The round will move nothing.
   node_.update(now, [&](Member& member) { member.submit(std::move(merged)); });
 }
 

@@ -86,6 +86,7 @@ void Member::on_view(View view) {
   if (!report_.index_firm || report_.live) report_.index = own->index;
   if (!own->blocked.empty() || !connected_) notify(own->blocked);
   connected_ = true;
+  witness(view.state);
   directives_.emplace_back(view);
   view.layouts.clear();
   view_ = std::move(view);
@@ -100,6 +101,10 @@ void Member::on_outcome(const Outcome& outcome) {
   if (current) {
     view_->sequence += 1;
     view_->state = outcome.state;
+    witness(outcome.state);
+  }
+  if (outcome.model && report_.operation && report_.operation->kind != OpKind::call) {
+    finish(outcome);
   }
   if (report_.operation && (voted || rejected)) {
     if (report_.operation->kind == OpKind::round) report_.state = outcome.state;
@@ -107,6 +112,25 @@ void Member::on_outcome(const Outcome& outcome) {
     finish(outcome);
   }
   advance();
+}
+
+void Member::witness(const Lineage& state) {
+  if (state.end != 0) {
+    ended_ = state;
+  } else if (outranks(state, ended_)) {
+    ended_ = {};
+  }
+}
+
+// The step at which the run has ended, if this island lacks the final model and nobody has it.
+// To go on from less would make a second final model.
+uint64_t Member::missed_end() const {
+  if (!connected_ || !report_.operation) return 0;
+  const bool own_history = view_->ended.history == report_.state.history;
+  const Lineage& ended = ended_.end == 0 && own_history ? view_->ended : ended_;
+  const bool missed = ended.end == report_.operation->total && outranks(ended, report_.state) &&
+                      outranks(ended, view_->state);
+  return missed ? ended.end : 0;
 }
 
 void Member::on_ping(const Ping& ping) {
@@ -138,12 +162,19 @@ void Member::on_disconnected(const std::string& waiting) {
 
 void Member::tick(Time now) {
   const Place* own = place();
-  const bool blocked = own == nullptr || !own->blocked.empty();
+  const uint64_t end = missed_end();
+  const bool blocked = own == nullptr || !own->blocked.empty() || end != 0;
   if (!blocked || halted_) {
     blocked_since_.reset();
     return;
   }
   if (!blocked_since_) blocked_since_ = now;
+  // A holder of the final model may yet be on its way from a coordinator that was lost.
+  if (end != 0 && now - *blocked_since_ > Time(profile_.heartbeat_timeout_ms)) {
+    return halt("the run has ended, at step " + std::to_string(end) +
+                ", and no island that has its final model is left: take the model from an island "
+                "that finished. To train again, use another ZEROBAND_RUN");
+  }
   // Finding a new coordinator can take a few heartbeat timeouts, however short the round's is.
   const Time search = own == nullptr && view_ ? 4 * Time(profile_.heartbeat_timeout_ms) : Time(0);
   if (now - *blocked_since_ < Time(profile_.round_timeout_ms) + search) return;
@@ -175,6 +206,7 @@ Report Member::report() const {
 void Member::advance() {
   const Place* own = place();
   if (own == nullptr || !report_.operation || running_.alone || halted_) return;
+  if (missed_end() != 0) return;
   Operation& operation = *report_.operation;
   const bool in_step = view_->state.id == 0 || view_->state.id == report_.state.id;
   if (operation.kind == OpKind::call) {
@@ -186,7 +218,9 @@ void Member::advance() {
   report_.state = view_->state;
   report_.live = report_.index_firm = true;
   report_.index = own->index;
-  if (operation.kind == OpKind::join && (!adopted_ || own->founder)) {
+  // After the end there is no next round to wait for.
+  const bool is_final = adopted_ && operation.total != 0 && report_.state.end == operation.total;
+  if (is_final || (operation.kind == OpKind::join && (!adopted_ || own->founder))) {
     finish({.state = report_.state});
     return;
   }

@@ -100,6 +100,8 @@ class Member {
   void start(const Place& place, bool alone);
   void finish(Outcome outcome);
   void notify(const std::string& waiting);
+  void witness(const Lineage& state);
+  [[nodiscard]] uint64_t missed_end() const;
   [[nodiscard]] const Place* place() const;
 
   Profile profile_;
@@ -109,6 +111,7 @@ class Member {
   Id layout_ = 0;
   std::optional<View> view_;
   std::optional<Outcome> last_outcome_;
+  Lineage ended_;  // The final model's state, if this island has seen the run at its end.
   LinkHealth links_;
   bool connected_ = false;
   bool needs_hello_ = false;

@@ -6,8 +6,8 @@
 namespace zeroband {
 
 bool outranks(const Lineage& a, const Lineage& b) {
-  return std::tie(a.work, a.islands, b.first, a.round, a.id) >
-         std::tie(b.work, b.islands, a.first, b.round, b.id);
+  return std::tie(a.work, a.revision, a.islands, b.first, a.round, a.id) >
+         std::tie(b.work, b.revision, b.islands, a.first, b.round, b.id);
 }
 
 const Place* View::find(Id island) const {

@@ -3,6 +3,11 @@
 // An island repeats its whole situation in a Report; a coordinator answers with Views and Outcomes.
 // An operation (a round, or a call on the global group) runs under a ballot: one attempt of the
 // view, and one position in the sequence of commits under that attempt.
+//
+// A revision changes which tensors the run shares. A round in which any island asks for one commits
+// without moving anything, and leaves the state `revising`. Each of its participants then offers
+// the new model under a higher revision, and the run goes on from those offers. Any other island
+// is answered with the run's model, and offers that instead.
 #pragma once
 
 #include <chrono>
@@ -30,6 +35,9 @@ struct Lineage {
   uint64_t step = 0;
   uint32_t islands = 0;  // How many islands did the latest work,
   std::string first;     // and the first of them by name.
+  uint64_t revision = 0;
+  bool revising = false;
+  uint64_t end = 0;  // The total of steps at which this state is the final model; else 0.
   bool operator==(const Lineage&) const = default;
 };
 
@@ -55,7 +63,8 @@ struct Profile {
 struct Offer {
   Model model;
   Layout layout;
-  std::string traits;  // Shown to every island, unread.
+  std::string traits;      // Shown to every island, unread.
+  bool adaptable = false;  // If the run has another model, tell the island instead of refusing it.
 };
 
 enum class OpKind : uint8_t { join, round, call };
@@ -65,7 +74,11 @@ struct Operation {
   std::string signature;  // Calls pair only with calls of the same signature.
   uint64_t weight = 0;    // In the mean: steps behind a round, or ranks behind a call.
   uint64_t steps = 0;     // Steps that no earlier round has counted as work.
-  std::string note;       // Passed on to every island, unread.
+  std::string note;  // Passed on to every island, unread: the ranks' distinct notes, a line each.
+  bool revises = false;  // Asks for a revision in place of this round.
+  uint64_t total = 0;    // The step at which this island's training ends; 0 if unknown.
+  bool last = false;     // This round makes the final model.
+  bool yields = false;   // A call of zeroband's own, which lets the script's calls go first.
   bool operator==(const Operation&) const = default;
 };
 
@@ -127,6 +140,7 @@ struct Outcome {
   std::string error;  // If set, the calls under this ballot disagreed and all of them fail.
   Lineage state;
   std::vector<Contributor> contributors;  // Longest-serving first.
+  std::optional<Model> model;  // If set, the operation did not run: the run has this other model.
 };
 
 struct Peer {
@@ -190,6 +204,7 @@ struct View {
   std::vector<Layout> layouts;  // Those of layout_ids; left out while they stay the same.
   int32_t next_index = 0;
   std::vector<std::string> reasons;
+  Lineage ended;  // The final model's state, remembered after its holders have left.
 
   [[nodiscard]] const Place* find(Id island) const;
   [[nodiscard]] Id ballot() const { return mix(mix(salt, attempt), sequence); }

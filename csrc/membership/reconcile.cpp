@@ -26,6 +26,7 @@ void Coordinator::reconcile() {
     repeat_outcomes();
     if (!awaited_.empty()) return;
     screen(group_);
+    send_corrections();
     if (drop_refused()) continue;
     if (const Seat* source = settle_state(group_, mix(salt_, ++serial_))) {
       // The rest of that island's group is on its way: its work must not be left out.
@@ -52,6 +53,16 @@ void Coordinator::repeat_outcomes() {
   }
 }
 
+void Coordinator::send_corrections() {
+  for (Seat& seat : group_.seats) {
+    auto model = std::exchange(seat.correction, std::nullopt);
+    if (!model) continue;
+    seat.report.operation.reset();
+    deliver(seat, {.error = "the run has another model", .state = group_.state, .model = model},
+            true);
+  }
+}
+
 bool Coordinator::drop_refused() {
   const auto refused = group_.select([](const Seat& seat) { return !seat.refusal.empty(); });
   for (const Seat* seat : refused) {
@@ -62,13 +73,17 @@ bool Coordinator::drop_refused() {
 }
 
 void Coordinator::publish() {
+  if (group_.state.end != 0 || outranks(group_.state, group_.ended)) {
+    group_.ended = group_.state.end != 0 ? group_.state : Lineage();
+  }
   View next{.host = host(),
             .started = group_.started,
             .attempt = view_.attempt,
             .salt = salt_,
             .sequence = view_.sequence,
             .state = group_.state,
-            .next_index = group_.next_index};
+            .next_index = group_.next_index,
+            .ended = group_.ended};
   std::map<Id, const Layout*> layouts;
   uint64_t highest_attempt = view_.attempt;
   for (Seat& seat : group_.seats) {

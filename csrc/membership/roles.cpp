@@ -67,6 +67,7 @@ Role next_role(const Group& group, Seat& seat, bool busy, bool layout_in_use) {
   const bool holds = group.holds(seat);
   if (holds) seat.entering = false;
   if (group.state.id != 0 && seat.model != group.state.model) return Role::idle;
+  if (group.ahead(seat) || (group.state.revising && !holds)) return Role::idle;
   if (seat.active() && (holds || seat.entering)) return Role::active;
   seat.entering = false;
   if (holds && seat.returning) return Role::active;
@@ -145,20 +146,23 @@ void describe_places(Group& group) {
   }
 }
 
-// Calls go ahead without islands that have reached the next round, and without a newcomer whose
-// call is not the one that the others make.
+// Calls go ahead without islands that have reached the next round. They also go without a newcomer,
+// or an island in a call that yields, whose call is not the one that the others make.
 void choose_participants(Group& group) {
   const auto callers =
       group.select([](const Seat& seat) { return seat.active() && seat.pending(OpKind::call); });
-  const auto lead = std::ranges::min_element(
-      callers, {}, [](const Seat* seat) { return std::pair(seat->fresh, seat->place.seniority); });
+  const auto lead = std::ranges::min_element(callers, {}, [](const Seat* seat) {
+    return std::tuple(seat->report.operation->yields, seat->fresh, seat->place.seniority);
+  });
   for (Seat& seat : group.seats) {
     const auto& operation = seat.report.operation;
-    const bool sits_out =
-        lead != callers.end() && operation &&
-        (operation->kind != OpKind::call ||
-         (seat.fresh && operation->signature != (*lead)->report.operation->signature));
-    seat.place.taking_part = seat.active() && !sits_out;
+    const bool sits_out = lead != callers.end() && operation &&
+                          (operation->kind != OpKind::call ||
+                           ((seat.fresh || operation->yields) &&
+                            operation->signature != (*lead)->report.operation->signature));
+    // zeroband's own first call hands out buffers, which founders that still fetch need too.
+    const bool awaited = sits_out && seat.place.founder && (*lead)->report.operation->yields;
+    seat.place.taking_part = seat.active() && (!sits_out || awaited);
   }
 }
 
@@ -198,7 +202,8 @@ void explain_blocks(Group& group) {
     if (!seat.report.operation || !blocked.empty()) continue;
     if (group.state.id == 0 && !seat.pending(OpKind::call)) {
       blocked = too_few(group, group.select([](const Seat& s) { return s.pending(OpKind::join); }));
-    } else if (seat.offer && group.state.id != 0 && seat.model != group.state.model) {
+    } else if (seat.offer && group.state.id != 0 &&
+               (seat.model != group.state.model || group.ahead(seat))) {
       blocked = names_of(active) + " to train the same parameters as this island";
     } else if (!seat.active()) {
       const auto broken = cut_off_from(seat, active);

@@ -80,24 +80,34 @@ bool rescale(const std::vector<Seat*>& voters, std::vector<std::string>& reasons
 
 Outcome conclude(const std::vector<Seat*>& voters, const Lineage& before, Id ballot) {
   Outcome outcome{.ballot = ballot, .state = before};
+  const bool revises =
+      std::ranges::any_of(voters, [](const Seat* seat) { return seat->report.operation->revises; });
   std::vector<std::string> workers;
   uint64_t most_steps = 0;
+  uint64_t end = 0;
   for (const Seat* seat : voters) {
     const Operation& operation = *seat->report.operation;
+    const uint64_t weight = revises ? 0 : weight_of(*seat);
     outcome.contributors.push_back(
         {seat->profile.id, seat->name(), static_cast<uint32_t>(seat->profile.addresses.size()),
-         weight_of(*seat), seat->place.scale, seat->report.vote ? seat->report.vote->norm : 0,
+         weight, seat->place.scale, seat->report.vote ? seat->report.vote->norm : 0,
          operation.note});
-    if (weight_of(*seat) > 0 && operation.steps > 0) {
+    if (operation.last) end = std::max(end, operation.total);
+    if (weight > 0 && operation.steps > 0) {
       outcome.state.work += operation.steps;
       most_steps = std::max(most_steps, operation.steps);
       workers.push_back(seat->name());
     }
   }
-  if (voters.front()->pending(OpKind::round)) {
+  if (revises) {
+    outcome.state.id = ballot;
+    outcome.state.revision += 1;
+    outcome.state.revising = true;
+  } else if (voters.front()->pending(OpKind::round)) {
     outcome.state.id = ballot;
     outcome.state.round += 1;
     outcome.state.step += most_steps;
+    if (end != 0 || !workers.empty()) outcome.state.end = end;
   }
   if (!workers.empty()) {
     outcome.state.islands = static_cast<uint32_t>(workers.size());

@@ -15,7 +15,7 @@ namespace zeroband {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr uint16_t kProtocolVersion = 1;
+constexpr uint16_t kProtocolVersion = 2;
 constexpr uint32_t kMaxFrameBytes = uint32_t{64} << 20;
 
 struct Preamble {

@@ -74,10 +74,12 @@ void bind_kernels(py::module_& module) {
 }
 
 void bind_state(py::module_& module) {
-  py::class_<Buffer>(module, "Buffer", py::buffer_protocol()).def_buffer([](const Buffer& buffer) {
-    return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.data()),
-                           static_cast<py::ssize_t>(buffer.size()));
-  });
+  py::class_<Buffer>(module, "Buffer", py::buffer_protocol())
+      .def(py::init(&Buffer::allocate))
+      .def_buffer([](const Buffer& buffer) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.data()),
+                               static_cast<py::ssize_t>(buffer.size()));
+      });
   py::class_<OuterState, std::shared_ptr<OuterState>>(module, "OuterState")
       .def(py::init([](const std::string& offer, uint32_t rank, bool outer_step, Codec codec,
                        float lr, float momentum, uint32_t fragments) {
@@ -119,15 +121,20 @@ void bind_island(py::module_& module) {
       .def("claim_index", &Island::claim_index)
       .def("prepare_for_calls", &Island::prepare_for_calls)
       .def("attach",
-           [](Island& island, std::shared_ptr<OuterState> state, const std::string& lineage) {
-             island.attach(std::move(state), from_json<Lineage>(lineage));
+           [](Island& island, std::shared_ptr<OuterState> state, const std::string& lineage,
+              bool adaptable) {
+             island.attach(std::move(state), from_json<Lineage>(lineage), adaptable);
            })
       .def("begin",
-           [](Island& island, bool join, uint64_t weight, uint64_t steps, std::string note,
-              const Arrays& weights, Id digest) {
-             return island.begin(
-                 {join ? OpKind::join : OpKind::round, "", weight, steps, std::move(note)},
-                 arrays_of(weights), digest);
+           [](Island& island, const std::string& operation, const Arrays& weights, Id digest) {
+             return island.begin(from_json<Operation>(operation), arrays_of(weights), digest);
+           })
+      .def("sum_doubles",
+           [](Island& island, std::string purpose, Buffer data) {
+             return island.call({.kind = CallKind::all_reduce,
+                                 .data = std::move(data),
+                                 .dtype = DType::float64,
+                                 .purpose = std::move(purpose)});
            })
       .def("sum_bytes",
            [](Island& island, size_t count) {

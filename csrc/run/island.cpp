@@ -136,12 +136,14 @@ void Island::prepare_for_calls() {
   });
 }
 
-void Island::attach(std::shared_ptr<OuterState> state, Lineage lineage) {
+void Island::attach(std::shared_ptr<OuterState> state, Lineage lineage, bool adaptable) {
   state->set_id(lineage.id);
   with_loops([&](Loops& loops) {
     loops.on_engine([state, lineage](Engine& engine) { engine.attach(state, lineage); });
-    loops.on_member([holding = state->holding(), lineage](Member& member) {
-      member.offer(holding->offer, lineage);
+    loops.on_member([holding = state->holding(), lineage, adaptable](Member& member) {
+      Offer offer = holding->offer;
+      offer.adaptable = adaptable;
+      member.offer(std::move(offer), lineage);
     });
   });
 }
@@ -158,6 +160,7 @@ std::shared_ptr<Ticket> Island::submit(Job job) {
 
 std::shared_ptr<Ticket> Island::call(Call call) {
   Operation operation{OpKind::call, call.signature(), call.contributes() ? 1U : 0U};
+  operation.yields = !call.purpose.empty();
   return submit({.operation = std::move(operation), .call = std::move(call)});
 }
 

@@ -31,7 +31,7 @@ class Island {
   void prepare_for_calls();
   std::shared_ptr<Ticket> call(Call call);
 
-  void attach(std::shared_ptr<OuterState> state, Lineage lineage);
+  void attach(std::shared_ptr<OuterState> state, Lineage lineage, bool adaptable = false);
   // `weights` must stay as they are until the ticket is done.
   std::shared_ptr<Ticket> begin(Operation operation, ShardArrays weights, Id digest);
   void provide_snapshot(std::shared_ptr<Ticket> ticket, Buffer snapshot);

@@ -15,13 +15,16 @@ BOOST_DESCRIBE_STRUCT(Parameter, (), (name, shape, fragment))
 BOOST_DESCRIBE_STRUCT(Box, (), (offset, size))
 BOOST_DESCRIBE_STRUCT(Shard, (), (parameter, box, group))
 BOOST_DESCRIBE_STRUCT(Layout, (), (ranks, groups, shards))
-BOOST_DESCRIBE_STRUCT(Lineage, (), (id, history, model, round, work, step, islands, first))
+BOOST_DESCRIBE_STRUCT(Lineage, (),
+                      (id, history, model, round, work, step, islands, first, revision, revising,
+                       end))
 BOOST_DESCRIBE_STRUCT(Setting, (), (name, value))
 BOOST_DESCRIBE_STRUCT(Profile, (),
                       (id, name, addresses, settings, min_islands, heartbeat_timeout_ms,
                        round_timeout_ms, pause_for_joins))
-BOOST_DESCRIBE_STRUCT(Offer, (), (model, layout, traits))
-BOOST_DESCRIBE_STRUCT(Operation, (), (kind, signature, weight, steps, note))
+BOOST_DESCRIBE_STRUCT(Offer, (), (model, layout, traits, adaptable))
+BOOST_DESCRIBE_STRUCT(Operation, (),
+                      (kind, signature, weight, steps, note, revises, total, last, yields))
 BOOST_DESCRIBE_STRUCT(Vote, (), (ballot, digest, norm, finite))
 BOOST_DESCRIBE_STRUCT(Figures, (),
                       (steps, bytes_sent, bytes_per_second, seconds_waiting, seconds_running,
@@ -31,7 +34,7 @@ BOOST_DESCRIBE_STRUCT(Report, (),
                        fetched, unreachable, accepts, index, index_firm, next_index, seniority,
                        figures))
 BOOST_DESCRIBE_STRUCT(Contributor, (), (id, name, ranks, weight, scale, norm, note))
-BOOST_DESCRIBE_STRUCT(Outcome, (), (serial, ballot, error, state, contributors))
+BOOST_DESCRIBE_STRUCT(Outcome, (), (serial, ballot, error, state, contributors, model))
 BOOST_DESCRIBE_STRUCT(Peer, (), (id, name, address, accepts))
 BOOST_DESCRIBE_STRUCT(Hello, (), (run, profile, offer, report, last_outcome, peers, known))
 BOOST_DESCRIBE_STRUCT(Place, (),
@@ -40,7 +43,7 @@ BOOST_DESCRIBE_STRUCT(Place, (),
 BOOST_DESCRIBE_STRUCT(Host, (), (id, name, address, standalone, accepts, islands))
 BOOST_DESCRIBE_STRUCT(View, (),
                       (serial, host, started, attempt, salt, sequence, state, places, layout_ids,
-                       layouts, next_index, reasons))
+                       layouts, next_index, reasons, ended))
 BOOST_DESCRIBE_STRUCT(Ping, (), (serial, waiting))
 BOOST_DESCRIBE_STRUCT(Discard, (), (serial))
 BOOST_DESCRIBE_STRUCT(Refusal, (), (reason))
@@ -135,5 +138,6 @@ template RankMessage from_json(std::string_view);
 template IslandConfig from_json(std::string_view);
 template Offer from_json(std::string_view);
 template Lineage from_json(std::string_view);
+template Operation from_json(std::string_view);
 
 }  // namespace zeroband

@@ -1,7 +1,8 @@
 """DiLoCo: every H steps, islands take one outer step on the mean of their pseudo-gradients."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import starmap
 
 import torch
@@ -12,21 +13,35 @@ from zeroband_ext._island import Island, Json
 from zeroband_ext._log import log
 from zeroband_ext._settings import Settings
 from zeroband_ext._training import record, schedule, staging
-from zeroband_ext._training.holdings import Piece
+from zeroband_ext._training.audit import Audit
+from zeroband_ext._training.changes import Bases, Load
+from zeroband_ext._training.copies import Copies
+from zeroband_ext._training.holdings import Holding, Piece
 from zeroband_ext._training.layout import Slot
-from zeroband_ext._training.record import Entry
-from zeroband_ext._training.trainer import Flight, Trainer, notes_of
+from zeroband_ext._training.notes import notes_of, said_in
+from zeroband_ext._training.rewrites import Rewrites
+from zeroband_ext._training.saves import Save, Saves
+from zeroband_ext._training.trainer import Flight, Source, Trainer
 
 
 class DiLoCoTrainer(Trainer):
-    def __init__(self, island: Island, settings: Settings) -> None:
-        super().__init__(island, settings)
+    def __init__(
+        self, island: Island, settings: Settings, optimized: Callable[[], list[Tensor]]
+    ) -> None:
+        super().__init__(island, settings, optimized)
+        self.audit = Audit(island)
+        self.copies = Copies()
+        self.rewrites = Rewrites()
+        self._saves = Saves()
         self._copier = staging.Copier()
         self._paced_seconds = 0.0
         self._paced_steps = 0
         self._stepped_at: float | None = None
+        self._closing_rounds = 0  # Still to be held before the run's end, one for each fragment.
+        self._adoptions = 0
+        self._joined_trained_run = False
 
-    def _conditions(self) -> list[str]:
+    def _conditions(self, holdings: Sequence[Holding]) -> list[str]:
         return [" ".join(f"{name}={value}" for name, value in self.settings.shared().items())]
 
     def _use(self, state: _core.OuterState) -> None:
@@ -37,72 +52,78 @@ class DiLoCoTrainer(Trainer):
     def _arrays(self, slot: Slot) -> dict[str, Tensor]:
         return {record.ANCHOR: self._anchor[slot.span], record.MOMENTUM: self._momentum[slot.span]}
 
-    def _fill(self, saved: Mapping[Tensor, Entry]) -> Iterable[tuple[Piece, Tensor]]:
+    def _fill(self, source: Source) -> Iterable[tuple[Piece, Tensor]]:
         self._use(self._state)
         for slot in self._slots:
-            holding = slot.holding
-            if entry := saved.get(holding.parameter):
-                for key, array in self._arrays(slot).items():
-                    staging.read_into(array, record.local_array(entry, key, holding), slot.piece)
-            else:
-                staging.read_into(self._anchor[slot.span], holding.local(), slot.piece)
-                self._momentum[slot.span].zero_()
+            given = source(slot)
+            for key, array in self._arrays(slot).items():
+                staging.read_into(array, *given[key]) if key in given else array.zero_()
+        self.copies.find(self.holdings)
+        self.audit.watch(list(self.holdings.values()))
+        self.rewrites.watch(list(self.holdings.values()))
         return ((slot.piece, self._anchor[slot.span]) for slot in self._slots)
 
     def join(self) -> bool:
         """True if the island has taken the run's weights in place of its own."""
-        replay = self._flight
-        ticket, _ = self._enter()
-        if (adopted := ticket.adopted()) is not None:
+        adoptions = self._adoptions
+        self._arrive(revised=self.joined)
+        replaced = self._adoptions > adoptions
+        self._joined_trained_run |= replaced and self.lineage["step"] > 0
+        return replaced
+
+    def _arrive(self, revised: bool) -> None:
+        """Offers the state, and takes the run's if that is another."""
+        round_before = self.lineage["round"]
+        ticket, outcome = self._enter()
+        adopted, in_step = ticket.adopted(), revised and self.lineage["round"] == round_before
+        if adopted is not None and in_step:
+            self._adopt_differences(adopted)
+        elif adopted is not None:
             self._flight = None
             self._adopt(adopted, ticket)
             self.tally.round_at = self.tally.steps
-        elif replay is not None:
-            self._launch(replay, {})
-        if self.settings.sync_every.steps or adopted is not None or not self.tally.gap:
+        elif self._flight is not None:
+            self._launch(self._flight, {})
+        if self.settings.sync_every.steps or (adopted and not in_step) or not self.tally.gap:
             self.tally.gap = schedule.gap_before(
                 self.lineage["round"] + (self._flight is not None), self.settings
             )
-        return adopted is not None
+        if self.lineage["revising"]:
+            self._revise(outcome, Flight([], 0, 0, copied=False))
+        else:
+            self._conclude(outcome)
 
-    def extend(self, added: Sequence[Tensor]) -> bool:
-        """Takes in more parameters. True if those have been given the run's weights."""
-        if self._flight:
-            self._finish(self._flight)
-        before = dict(self.lineage)
-        self._prepare_with(added)
-        ticket, _ = self._enter()
-        if (adopted := ticket.adopted()) is None:
-            return False
-        if self.lineage["round"] != before["round"]:
-            self._adopt(adopted, ticket)
-            self.tally.round_at = self.tally.steps
-        else:  # Only the new parameters can differ, so the steps taken on the others still count.
-            self._use(adopted)
-            new = set(added)
-            self._reset([slot for slot in self._slots if slot.holding.parameter in new])
-        return True
+    @property
+    def writes_after_this_step(self) -> bool:
+        awaited = self.settings.overlap if self._flight else self.tally.gap + self.settings.overlap
+        return self.tally.steps + 1 - self.tally.round_at >= awaited
 
-    def step(self) -> None:
+    def step(self, count: int = 1) -> None:
         """Follows each step of the inner optimizer."""
-        tally, settings = self.tally, self.settings
-        self._count_step()
+        tally, settings, ending = self.tally, self.settings, self.ending
+        if ending.finished:
+            ending.count_idle_step()
+            self.restore(self.holdings)
+            self._averages.restore_final()
+            ending.stop_the_stack()
+            return
+        self._count_steps(count)
         if settings.sync_every.seconds:
             self._time_step()
-        if settings.total_steps and self._at_last_step():
+        if ending.total and ending.reached(tally.steps, self.global_step):
+            self.land()
+            self._closing_rounds = 0 if ending.finished else settings.fragments
+            self._close_run()
+        elif ending.counts_every_model(tally.steps):
             self.sync()
-            return
-        if self._flight and tally.steps - tally.round_at >= settings.overlap:
-            self._finish(self._flight)
-        if tally.due and not self._flight:
-            flight = self._begin(copy=settings.overlap > 0)
-            if not flight.copied:
-                self._finish(flight)
-
-    def _at_last_step(self) -> bool:
-        # A joiner's script may count from its own start, or from the run's.
-        own, total = self.tally.steps, self.settings.total_steps
-        return own == total or (self.global_step == total and self.settings.sync_every.steps > 0)
+        else:
+            if self._flight and tally.steps - tally.round_at >= settings.overlap:
+                self._finish(self._flight)
+            if self.tally.due and not self._flight and not ending.finished:
+                flight = self._begin(copy=settings.overlap > 0)
+                if not flight.copied:
+                    self._finish(flight)
+        ending.stop_the_stack()
 
     def _time_step(self) -> None:
         now = time.monotonic()
@@ -111,76 +132,223 @@ class DiLoCoTrainer(Trainer):
             self._paced_steps += 1
         self._stepped_at = now
 
-    def sync(self) -> None:
+    def land(self) -> None:
         if self._flight:
             self._finish(self._flight)
+
+    def sync(self) -> None:
+        self.land()
         for _ in range(self.settings.fragments):
+            if not self.ending.finished:
+                self._finish(self._begin(copy=False))
+        self._level_slow_copies()
+
+    def _close_run(self) -> None:
+        while self._closing_rounds:
             self._finish(self._begin(copy=False))
 
-    def _begin(self, copy: bool) -> Flight:
+    def _begin(self, copy: bool, repeated: Flight | None = None) -> Flight:
+        """A `repeated` round is one that a revision has taken the place of."""
         with torch.profiler.record_function("zeroband::round_begin"):
-            self.models.reshard()
-            fragment = self._fragment
-            due = [(s.holding.local(), s.piece) for s in self._slots if s.fragment == fragment]
-            staged = self._copier.copy(due) if copy else starmap(staging.on_host, due)
-            hosts = [next(staged) if slot.fragment == fragment else None for slot in self._slots]
-            flight = Flight(hosts, *self.tally.send(fragment), copied=copy)
-            note = {"pace": self._paced_seconds / self._paced_steps} if self._paced_steps else {}
+            self.structure.reshard()
+            self.copies.find(self.holdings)
+            note, revises = (self._state_note, False) if repeated else self._look_around()
+            fragment, tally = self._fragment, self.tally
+            due = [s for s in self._slots if s.fragment == fragment and not s.holding.resized]
+            sources = [(slot.holding.local(), slot.piece) for slot in due]
+            staged = self._copier.copy(sources) if copy else starmap(staging.on_host, sources)
+            hosts = dict(zip(map(id, due), staged, strict=True))
+            round_at = tally.round_at
+            weight, steps = tally.send(fragment)
+            if repeated:
+                tally.round_at, steps = round_at, repeated.steps if weight else 0
+            flight = Flight([hosts.get(id(slot)) for slot in self._slots], weight, steps, copy)
+            note = {**note, **self.audit.note()}
+            if self._paced_steps and self.island.ranks.rank == 0:
+                note["pace"] = self._paced_seconds / self._paced_steps
             self._paced_seconds, self._paced_steps = 0, 0
-            self._launch(flight, note)
+            if self._closing_rounds:
+                note["closing"] = [self.ending.total, self._closing_rounds]
+            self._launch(flight, note, revises=revises, last=self._closing_rounds == 1)
         return flight
 
     def _finish(self, flight: Flight) -> None:
         began, fragment = time.monotonic(), self._fragment
         with torch.profiler.record_function("zeroband::round"):
             ticket, outcome = self._land(flight)
-            own = self._own_part(outcome)
-            self.models.reshard()
-            if (adopted := ticket.adopted()) is not None:
+            own, adopted = self._own_part(outcome), ticket.adopted()
+            self.structure.reshard()
+            if outcome["model"] is not None:
+                self.conform(outcome)
+                self._warn_of_lost_steps(outcome)
+                self._arrive(revised=False)
+                return
+            if adopted is not None:
                 self._adopt(adopted, ticket)
-                log.warning(
-                    "this island had fallen out of step, and has taken the run's state at round "
-                    "%d; its steps since its last round are lost",
-                    self.lineage["round"],
-                )
+                self._warn_of_lost_steps(outcome)
+                flight.weight = 0
+            elif self.lineage["revising"]:
+                pass
             elif own is not None and own["scale"] == 0:
                 self._adopt(self._state, ticket)
                 log.warning("this island's update was non-finite; its weights are the anchor again")
+            elif not any(each["weight"] for each in outcome["contributors"]):
+                self._state.apply(ticket, [])  # It moves nothing.
             else:
                 self._apply(ticket, flight)
                 if own is not None and own["weight"] > 0:
-                    self._journal.norm(fragment, own["norm"] / own["weight"])
+                    self.journal.norm(fragment, own["norm"] / own["weight"])
         self._plan(outcome, own)
-        self._review(outcome, flight)
+        if self.lineage["revising"]:
+            self._revise(outcome, flight)
+        else:
+            self._review(outcome, flight)
+            self.audit.compare(outcome)
+            self._conclude(outcome)
         if self._stepped_at is not None:
-            self._stepped_at += time.monotonic() - began
+            self._stepped_at = min(self._stepped_at + time.monotonic() - began, time.monotonic())
+
+    @staticmethod
+    def _warn_of_lost_steps(outcome: Json) -> None:
+        log.warning(
+            "this island had fallen out of step, and has taken the run's state at round %d; its "
+            "steps since its last round are lost",
+            outcome["state"]["round"],
+        )
+
+    def _revise(self, outcome: Json, flight: Flight) -> None:
+        """Agrees on the new model, then holds the round that the revision took the place of."""
+        number, flight.hosts = self.lineage["round"], []
+        self.tally.sent_at[self._fragment] -= flight.weight
+        earlier_steps = self.ending.earlier_steps
+        self.revisions.carry_out(outcome)
+        self._arrive(revised=True)
+        if self.lineage["round"] != number or self.ending.finished:
+            return
+        if self.ending.earlier_steps == earlier_steps:
+            self._finish(self._begin(copy=False, repeated=flight))
+        elif self.tally.due or self._closing_rounds:  # The count of steps has begun again.
+            self._finish(self._begin(copy=False))
+
+    def _conclude(self, outcome: Json) -> None:
+        """Once any island with the same total closes the run, all of them do."""
+        self._share_state(outcome)
+        total = self.ending.total
+        left = [rounds - 1 for end, rounds in said_in(outcome, "closing") if end == total]
+        self._closing_rounds = min(left, default=self._closing_rounds)
+        if self._learn_of_end():
+            self._closing_rounds = 0
+            self.restore(self.holdings)  # Without any steps that overlapped the last round.
+            self.tally.forget_progress()
+        elif left:
+            self._close_run()
+
+    def _write(self, slots: Iterable[Slot], write: Callable[[Tensor, Slot], None]) -> None:
+        by_holding = defaultdict(list)
+        for slot in slots:
+            if not slot.holding.resized:
+                by_holding[slot.holding].append(slot)
+        for holding, own in by_holding.items():
+            local = holding.local()
+            for slot in own:
+                write(local, slot)
+            holding.publish(local)
 
     def _apply(self, ticket: _core.Ticket, flight: Flight) -> None:
+        if flight.copied:
+            self.copies.find(self.holdings)
+        due = [s for s, host in zip(self._slots, flight.hosts, strict=True) if host is not None]
+        hosts = dict(zip(map(id, self._slots), flight.hosts, strict=True))
+        followed = {s.holding for s in due if s.holding.slow and not s.holding.resized}
+        before = {holding: holding.local().clone() for holding in followed}
+        self.audit.before_write()
         self._state.apply(ticket, [] if flight.copied else staging.arrays_of(flight.hosts))
-        for slot, host in zip(self._slots, flight.hosts, strict=True):
-            if host is None:
-                continue
+
+        def write(local: Tensor, slot: Slot) -> None:
+            host = hosts[id(slot)]
+            assert host is not None
             if flight.copied:
-                staging.shift(slot.holding.local(), slot.piece, self._anchor[slot.span], host)
+                staging.shift(local, slot.piece, self._anchor[slot.span], host)
             else:
-                staging.write(slot.holding.local(), slot.piece, host)
+                staging.write(local, slot.piece, host)
+
+        self._write(due, write)
+        for holding, values in before.items():
+            change = holding.local().float() - values
+            for copy in holding.slow:
+                copy.add_(change.to(copy.device))
+        equal = [] if flight.copied else due
+        backed = self.structure.masters.backed | self.hidden
+        all_equal = equal and self.settings.fragments == 1
+        modules = [h for p, h in self.structure.parameters.items() if all_equal and p in backed]
+        self.audit.after_write(self.lineage["id"], equal, modules)
         flight.hosts = []
+
+    def _take_state(self, ticket: _core.Ticket, outcome: Json) -> None:
+        if (adopted := ticket.adopted()) is not None:
+            self._adopt(adopted, ticket)
 
     def _adopt(self, state: _core.OuterState, ticket: _core.Ticket) -> None:
         self._use(state)
         state.apply(ticket, [])
-        self._reset(self._slots)
+        self._adoptions += 1
+        self.restore(self.holdings)
         self.tally.forget_progress()
 
-    def _reset(self, slots: Iterable[Slot]) -> None:
-        for slot in slots:
-            staging.write(slot.holding.local(), slot.piece, self._anchor[slot.span])
+    def _adopt_differences(self, state: _core.OuterState) -> None:
+        """After a revision, the steps taken from an anchor that has stayed the same still count."""
+        offered = self._anchor
+        self._use(state)
+        differing = (
+            s for s in self._slots if not torch.equal(offered[s.span], self._anchor[s.span])
+        )
+        self.restore({slot.holding.parameter for slot in differing})
+
+    def restore(self, tensors: Collection[Tensor]) -> None:
+        """Sets these tensors, and every copy of them, to the anchor."""
+        self.structure.reshard()
+        self.copies.find(self.holdings)
+        slots = (slot for slot in self._slots if slot.holding.parameter in tensors)
+        self._write(slots, lambda local, s: staging.write(local, s.piece, self._anchor[s.span]))
+        self._level_slow_copies(tensors)
+        self.audit.forget_write()
+
+    def _level_slow_copies(self, tensors: Collection[Tensor] | None = None) -> None:
+        """An optimizer may make the weights that are saved from these, so they must agree too."""
+        for tensor, holding in self.holdings.items():
+            for copy in holding.slow if tensors is None or tensor in tensors else ():
+                copy.copy_(holding.local())
+
+    def start_again(self, load: Load, agreed: bool) -> Bases | None:
+        if not agreed:
+            if self._joined_trained_run and (load.early or load.back_to_start):
+                self.restore(self.holdings)
+                self.tally.forget_progress()
+                log.warning(
+                    "the run has trained further than the loaded weights, and overrules them"
+                )
+            return None
+        if load.back_to_start and not (self.resumed or self._joined_trained_run):
+            # What came before was a trial, such as a search for the learning rate.
+            tally = self.tally
+            self.ending.earlier_steps += load.step
+            tally.steps, tally.round_at = tally.steps - load.step, 0
+            tally.sent_at, self.lineage["step"] = [0] * len(tally.sent_at), 0
+            if not self.ending.reached(tally.steps, tally.steps):
+                self._closing_rounds = 0
+        return load.bases
+
+    def _take_buffers(self, adopted: bool) -> None:
+        if self.lineage["step"] == 0 and not self.resumed:
+            self._averages.start(self.lineage["first"])
+        else:
+            super()._take_buffers(adopted)
 
     def _plan(self, outcome: Json, own: Json | None) -> None:
         if self.settings.sync_every.steps:
             self.tally.gap = schedule.gap_before(self.lineage["round"], self.settings)
-        elif own is not None and (pace := notes_of(own).get("pace")):
-            paces = [notes_of(each).get("pace") or pace for each in outcome["contributors"]]
+        elif own is not None and (pace := notes_of(own)[0].get("pace")):
+            paces = [notes_of(each)[0].get("pace") or pace for each in outcome["contributors"]]
             self.tally.gap = schedule.paced_gap(pace, paces, self.settings)
 
     @property
@@ -189,3 +357,13 @@ class DiLoCoTrainer(Trainer):
         if self._flight:
             sent_at[self._fragment] -= self._flight.weight
         return self.tally.steps - min(sent_at)
+
+    def see_save(self) -> None:
+        unshared = self._unshared_steps
+        rewritten = "" if unshared else self.audit.rewritten()
+        self._saves.note(Save(self.tally.steps, unshared, rewritten), self.ending.finished)
+
+    def review_saves(self) -> None:
+        super().review_saves()
+        if self.joined:
+            self._saves.review(self.tally.steps, self._unshared_steps, self.ending.total)

@@ -13,7 +13,14 @@ from zeroband_ext._island import Json
 from zeroband_ext._log import log, printable
 from zeroband_ext._ranks import Ranks
 from zeroband_ext._training import generators, staging
-from zeroband_ext._training.holdings import Holding, Piece
+from zeroband_ext._training.holdings import (
+    EncodedHolding,
+    Holding,
+    Piece,
+    has_memory,
+    local_of,
+    stored_tensors,
+)
 
 
 def identify(*parts: Any) -> int:
@@ -36,23 +43,32 @@ def of_values(ranks: Ranks, moment: str, pieces: Iterable[tuple[Piece, Tensor]])
     return int(ranks.agree(moment, lambda: _digests(pieces), _combine))
 
 
-def traits(ranks: Ranks, moment: str, frozen: Sequence[Holding]) -> str:
+def _frozen_values(holding: Holding) -> Iterable[tuple[Piece, Tensor]]:
+    local = local_of(holding.parameter)
+    if not isinstance(holding, EncodedHolding):
+        if has_memory(local := holding.own()) and not local.is_complex():
+            yield from ((piece, staging.on_host(local, piece)) for piece in holding.pieces)
+        return
+    # Quantised weights are compared as they are stored. That matches only under one sharding.
+    for piece in holding.pieces:
+        for number, stored in enumerate(stored_tensors(local)):
+            shape = (stored.numel(),)
+            part = Piece(f"{piece.name}{piece.offset}/{number}", shape, (0,), shape, 0)
+            yield part, staging.on_host(stored, part)
+
+
+def traits(ranks: Ranks, moment: str, frozen: Sequence[Holding], device: torch.device) -> str:
     """What an island shows to the others when it joins."""
-    pieces = (
-        (piece, staging.on_host(holding.local(), piece))
-        for holding in frozen
-        if not holding.parameter.is_meta and holding.parameter.layout == torch.strided
-        for piece in holding.pieces
-    )
+    pieces = (pair for holding in frozen for pair in _frozen_values(holding))
     agreed = ranks.agree(
         moment,
         lambda: _digests(pieces),
-        lambda all_: {"frozen": _combine(all_), "generators": generators.fingerprints()},
+        lambda all_: {"frozen": _combine(all_), "generators": generators.fingerprints(device)},
     )
     return json.dumps(agreed)
 
 
-def compare_traits(places: list[Json], own_id: int, vary_data: bool) -> None:
+def compare_traits(places: list[Json], own_id: int, vary_data: bool, device: torch.device) -> None:
     places = [place for place in places if place["traits"]]
     position = [place["id"] for place in places].index(own_id)
     shown = [json.loads(place["traits"]) for place in places]
@@ -73,7 +89,7 @@ def compare_traits(places: list[Json], own_id: int, vary_data: bool) -> None:
         if earlier["generators"].get(name) == fingerprint
     }
     if same and vary_data:
-        generators.move_apart(same, places[position]["index"])
+        generators.move_apart(same, places[position]["index"], device)
         log.info(
             "reseeded the global generators (%s), which were in the same state as another "
             "island's; ZEROBAND_VARY_DATA=0 leaves them alone",

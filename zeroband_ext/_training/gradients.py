@@ -1,6 +1,6 @@
 """ddp and dpu: islands average their gradients at every step, and so stay bit-identical."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 from zeroband_ext import _core
 from zeroband_ext._island import Island, Json
 from zeroband_ext._training import snapshot, staging
+from zeroband_ext._training.fingerprints import identify
 from zeroband_ext._training.holdings import Holding, Piece, is_dtensor, local_of
 from zeroband_ext._training.layout import Slot
-from zeroband_ext._training.record import Entry
-from zeroband_ext._training.trainer import Flight, Trainer, notes_of
+from zeroband_ext._training.notes import said_in
+from zeroband_ext._training.trainer import Flight, Source, Trainer
 
 # Comparing weights reads all of them, so it is not done at every step.
 ROUNDS_PER_DIGEST = 32
@@ -33,6 +34,10 @@ def _rates_of(group: Mapping[str, Any]) -> Json:
     return {name: _plain(group[name]) for name in names if name in group}
 
 
+def _is_trained(holding: Holding) -> bool:
+    return holding.parameter.requires_grad or not isinstance(holding.parameter, torch.nn.Parameter)
+
+
 def _gradient_of(holding: Holding) -> Tensor:
     parameter: Any = holding.parameter
     if parameter.grad is None:
@@ -45,26 +50,44 @@ def _gradient_of(holding: Holding) -> Tensor:
 
 
 class GradientTrainer(Trainer):
-    def __init__(self, island: Island, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
-        super().__init__(island, island.settings)
-        self._optimizers = optimizers
+    def __init__(
+        self,
+        island: Island,
+        optimized: Callable[[], list[Tensor]],
+        optimizers: Callable[[], Sequence[Optimizer]],
+    ) -> None:
+        super().__init__(island, island.settings, optimized)
+        self._all_optimizers = optimizers
         self._entered = False
         self._rates: list[list[Json]] = []
+        self._unlike_frozen = False
+        self._final: list[tuple[Holding, Tensor]] = []
 
-    def _conditions(self) -> list[str]:
-        local = [holding.local() for holding in self.models.trained]
+    def _optimizers(self, tensors: Container[Tensor] | None = None) -> list[Optimizer]:
+        """Those of the shared tensors. One island may have others, as for a probe."""
+        shared = self.holdings if tensors is None else tensors
+
+        def is_ours(optimizer: Optimizer) -> bool:
+            held = [each for group in optimizer.param_groups for each in group["params"]]
+            return not held or any(each in shared for each in held)
+
+        return list(filter(is_ours, self._all_optimizers()))
+
+    def _conditions(self, holdings: Sequence[Holding]) -> list[str]:
+        local = [holding.local() for holding in holdings]
         kinds = ", ".join(sorted({f"{each.dtype} on {each.device.type}" for each in local}))
-        optimizers = ", ".join(type(each).__name__ for each in self._optimizers())
-        values = sum(piece.count for holding in self.models.trained for piece in holding.pieces)
+        optimizers = self._optimizers({holding.parameter for holding in holdings})
+        names = ", ".join(type(each).__name__ for each in optimizers)
+        values = sum(piece.count for holding in holdings for piece in holding.pieces)
         return [
             f"{self.island.ranks.size} ranks with {values} values on the first, {kinds}, and "
-            f"{optimizers} (in {self.settings.mode} mode islands need one shape and device type)"
+            f"{names} (in {self.settings.mode} mode islands need one shape and device type)"
         ]
 
     def _arrays(self, slot: Slot) -> dict[str, Tensor]:
         return {}
 
-    def _fill(self, saved: Mapping[Tensor, Entry]) -> Iterable[tuple[Piece, Tensor]]:
+    def _fill(self, source: Source) -> Iterable[tuple[Piece, Tensor]]:
         self._entered = False
         return self._weights()
 
@@ -74,47 +97,77 @@ class GradientTrainer(Trainer):
     def _snapshot(self) -> bytes:
         return snapshot.pack(self.holdings, self._optimizers())
 
-    def extend(self, added: Sequence[Tensor]) -> None:
-        if self._flight:  # The mean in flight was taken over fewer parameters, and is dropped.
-            self._receive(self._flight)
-        self._prepare_with(added)
-
     def sync(self) -> None:
         """Islands are equal after every step already."""
 
-    def average(self, scale: Tensor | None, overflowed: bool) -> None:
-        """Puts the mean that this step applies in place of the island's own gradients."""
+    def land(self) -> None:
+        if self._flight and self._flight.ticket:
+            self._receive(self._flight)
+
+    def average(self, overflowed: bool, opens_step: bool) -> None:
+        """Puts the mean that this turn applies in place of the island's own gradients.
+
+        An iteration with several backward passes holds several rounds; the first opens its step.
+        """
         with torch.profiler.record_function("zeroband::round"):
-            self.models.reshard()
-            gradients = {
-                h: _gradient_of(h)
-                for h in self.holdings.values()
-                if h.pieces or is_dtensor(h.parameter)
-            }
-            if scale is not None:
-                for gradient in gradients.values():
-                    gradient.div_(scale.to(gradient.device))
-            self._stale = overflowed
-            landed, mean = (False, None) if self._entered else self._join()
-            delayed = self.settings.mode == "dpu"
-            if self._flight:  # In ddp mode, an interrupt has cut the last step's wait short.
-                landed, mean = True, self._receive(self._flight)
-            self._count_step()
-            if delayed:
-                self._send(gradients, comparable=mean is not None)
-            elif not landed:
-                mean = self._receive(self._send(gradients, comparable=True))
-            else:
-                self.tally.send(0)
-            self._install(mean, gradients)
+            self.structure.reshard()
+            self._stale, delayed = overflowed, self.settings.mode == "dpu"
+            landed, mean, counted = False, None, False
+            while not self.ending.finished:
+                if not self._entered:
+                    landed, mean = self._join()
+                    if not landed and self._learn_of_end():
+                        return
+                if self._entered and self._flight:  # In ddp mode, an interrupt cut its wait short.
+                    landed, mean = True, self._receive(self._flight)
+                    if delayed and self._entered and self._learn_of_end():
+                        return
+                if not self._entered:
+                    continue
+                if opens_step and not counted:
+                    counted = True
+                    self._count_steps()
+                if delayed:
+                    self._send(comparable=mean is not None, steps=int(opens_step))
+                elif not landed:
+                    mean = self._receive(self._send(comparable=True, steps=int(opens_step)))
+                if self._entered:
+                    self.tally.send(0)
+                    self._install(mean)
+                    return
+
+    def step(self, count: int = 1) -> None:
+        """Follows each iteration."""
+        ending = self.ending
+        if ending.finished:
+            ending.count_idle_step()
+            self.restore(self.holdings)
+            self._averages.restore_final()
+        else:
+            if ending.total and ending.reached(self.tally.steps, self.global_step):
+                self.land()
+            self._learn_of_end()
+        ending.stop_the_stack()
+
+    def keep_final_model(self) -> None:
+        """Before a step after the end. There is no anchor to go back to."""
+        if not self.ending.finished:
+            self._final = []
+        elif not self._final:
+            self._final = [(h, h.local().to("cpu", copy=True)) for h in self.holdings.values()]
+
+    def restore(self, tensors: Collection[Tensor]) -> None:
+        self.structure.reshard()
+        for holding, values in self._final:
+            if holding.parameter in tensors and not holding.resized:
+                holding.publish(holding.local().copy_(values))
 
     def _join(self) -> tuple[bool, Mean]:
-        replay = self._flight
         ticket, outcome = self._enter()
         self._entered = True
         if ticket.adopted() is None:
-            if replay is not None:
-                self._launch(replay, self._note())
+            if self._flight is not None:
+                self._launch(self._flight, self._note())
             return False, None
         self._flight = None
         # A newcomer to a live run has been through a round, and applies its mean with the rest.
@@ -122,30 +175,56 @@ class GradientTrainer(Trainer):
             staging.on_host(slot.holding.local(), slot.piece, copy=True)
             for slot in (self._slots if outcome["ballot"] else ())
         ]
-        return bool(outcome["ballot"]), self._take(ticket, outcome, hosts)
+        mean = self._take(ticket, outcome, hosts)
+        self._conclude(outcome)
+        return bool(outcome["ballot"]), mean
 
     def _note(self) -> Json:
         return {"rates": [list(map(_rates_of, each.param_groups)) for each in self._optimizers()]}
 
-    def _send(self, gradients: Mapping[Holding, Tensor], comparable: bool) -> Flight:
-        copy = self.settings.mode == "dpu"
+    def _send(self, comparable: bool, steps: int) -> Flight:
+        number, copy, changes = self.lineage["round"], self.settings.mode == "dpu", self.changes
+        checks = number % ROUNDS_PER_DIGEST == 1
+        look = checks or changes.bases or changes.guests or self.settings.buffers == "shared"
+        resized = any(each.resized for each in self.holdings.values())
+        note, revises = self._look_around() if look or resized else ({}, False)
         hosts: list[Tensor | None] = [
-            staging.on_host(gradients[slot.holding], slot.piece, copy) for slot in self._slots
+            None if resized else staging.on_host(_gradient_of(slot.holding), slot.piece, copy)
+            for slot in self._slots
         ]
-        self.tally.send(0)
         weight = 0 if self._stale else 1
         digest = 0
-        if comparable and self.lineage["round"] % ROUNDS_PER_DIGEST == 1:
+        if comparable and checks and not resized:
             digest = sum(staging.digest(values, piece) for piece, values in self._weights()) % 2**64
-        flight = Flight(hosts, weight, weight, copy)
-        self._launch(flight, self._note(), digest)
+        last = bool(self.ending.total) and self.ending.reached(self.tally.steps, self.global_step)
+        if self.island.ranks.rank == 0:
+            frozen = sorted(h.name for h in self.holdings.values() if not _is_trained(h))
+            note = {**note, **self._note(), "frozen": identify(frozen)}
+        flight = Flight(hosts, weight, weight * steps, copy)
+        self._launch(flight, note, digest, revises, last)
         return flight
 
     def _receive(self, flight: Flight) -> Mean:
         ticket, outcome = self._land(flight)
+        if outcome["model"] is not None:
+            self._entered = False
+            self.conform(outcome)
+            return None
         mean = self._take(ticket, outcome, flight.hosts)
-        self._review(outcome, flight)
+        if not self.lineage["revising"]:
+            self._review(outcome, flight)
+        self._conclude(outcome)
         return mean
+
+    def _conclude(self, outcome: Json) -> None:
+        if self.lineage["revising"]:
+            self._entered = False
+            self.revisions.carry_out(outcome)
+        else:
+            self._share_state(outcome)
+
+    def _take_state(self, ticket: _core.Ticket, outcome: Json) -> None:
+        self._take(ticket, outcome, [])
 
     def _take(self, ticket: _core.Ticket, outcome: Json, hosts: list[Tensor | None]) -> Mean:
         if (adopted := ticket.adopted()) is not None:
@@ -154,17 +233,23 @@ class GradientTrainer(Trainer):
             if (packed := ticket.snapshot()) is not None:
                 snapshot.unpack(memoryview(packed), self.holdings, self._optimizers())
         self._state.apply(ticket, staging.arrays_of(hosts))
-        notes = (notes_of(each).get("rates") for each in outcome["contributors"])
-        self._rates = next(filter(None, notes), [])
+        notes = said_in(outcome, "rates")
+        self._rates = next(notes, [])
+        self._unlike_frozen = len(set(said_in(outcome, "frozen"))) > 1
         return hosts if any(each["weight"] for each in outcome["contributors"]) else None
 
-    def _install(self, mean: Mean, gradients: Mapping[Holding, Tensor]) -> None:
+    def _install(self, mean: Mean) -> None:
         for slot, host in zip(self._slots, mean or (), strict=False):
             if host is not None:
-                staging.write(gradients[slot.holding], slot.piece, host)
-        for parameter in self.holdings:
-            if mean is None or not parameter.requires_grad:
+                staging.write(_gradient_of(slot.holding), slot.piece, host)
+        for parameter, holding in self.holdings.items():
+            # What one island has frozen and another trains must move on both.
+            if mean is None or not (self._unlike_frozen or _is_trained(holding)):
                 parameter.grad = None
+            elif is_dtensor(parameter):
+                _gradient_of(holding)  # A rank with an empty shard steps it too.
+        for parameter in self.changes.bases:  # It may not move before the islands share it.
+            parameter.grad = None
 
     def impose_rates(self, optimizer: Optimizer) -> Callable[[], None]:
         """Gives the optimizer the longest-serving island's rates. Returns how to undo that."""

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,33 +24,107 @@ class Piece:
     def count(self) -> int:
         return math.prod(self.size)
 
+    def alone(self) -> "Piece":
+        """As it lies in a tensor of just its own values."""
+        return replace(self, start=0)
+
 
 def is_dtensor(tensor: Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """True for a subclass that has no memory of its own, so that its address means nothing."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """Those that a wrapper subclass declares."""
+    if not (is_wrapper(tensor) and hasattr(tensor, "__tensor_flatten__")):
+        return []
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+
+
+def stored_tensors(local: Tensor) -> list[Tensor]:
+    """The plain, non-empty tensors in which a wrapper subclass keeps its values."""
+    if not is_wrapper(local):
+        return [local.data] if local.numel() and has_memory(local) else []
+    return [stored for inner in inner_tensors(local) for stored in stored_tensors(inner)]
+
+
 def local_of(tensor: Any) -> Tensor:
+    """This rank's values, without any wrapper that holds them as they are."""
     local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return local.data  # Its own version counter: the script's shows only the script's writes.
+    if type(local) in (Tensor, torch.nn.Parameter):
+        return local.data  # Its own version counter: the script's shows only the script's writes.
+    if not is_wrapper(local):
+        return local.as_subclass(Tensor).data
+    alike = (t for t in inner_tensors(local) if (t.shape, t.dtype) == (local.shape, local.dtype))
+    inner = next(alike, None)
+    return local.detach() if inner is None else local_of(inner)
+
+
+def is_encoded(local: Tensor) -> bool:
+    """True for a wrapper whose values have to be computed, such as a quantised weight."""
+    return is_wrapper(local) and (local.is_cpu or bool(inner_tensors(local)))
+
+
+def has_memory(local: Tensor) -> bool:
+    """False on the meta device, and once a library has freed the storage under the tensor."""
+    if local.is_meta or local.layout != torch.strided:
+        return False
+    if is_wrapper(local) or local.numel() == 0:
+        return True
+    reach = sum((size - 1) * step for size, step in zip(local.shape, local.stride(), strict=True))
+    return (local.storage_offset() + reach + 1) * local.itemsize <= local.untyped_storage().nbytes()
 
 
 @dataclass(eq=False)
 class Holding:
-    parameter: Tensor
+    parameter: Tensor  # As an optimizer or a module holds it.
     name: str
     pieces: list[Piece]
     # Ranks that are known to hold the same global tensor, as replicas or as its other shards.
     partners: list[int] = field(default_factory=list)
     # Ranks that tensor parallelism leaves with copies of it, unless their values say otherwise.
     likely_partners: list[int] = field(default_factory=list)
+    # Copies that an optimizer keeps: a more exact one, and those that follow at a distance.
+    master: Tensor | None = None
+    slow: list[Tensor] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._shape = self.parameter.shape
+
+    @property
+    def names(self) -> set[str]:
+        return {self.name, *(piece.name for piece in self.pieces)}
+
+    def own(self) -> Tensor:
+        """The values of `parameter` on this rank."""
+        return local_of(self.parameter)
 
     def local(self) -> Tensor:
-        return local_of(self.parameter)
+        """The most exact copy of them. Whoever writes to it then calls `publish`."""
+        return self.own() if self.master is None else self.master
+
+    def publish(self, local: Tensor) -> None:
+        """Brings the less exact copies up to date."""
+        if self.master is not None:
+            self.own().copy_(local)
+
+    @property
+    def resized(self) -> bool:
+        return self.parameter.shape != self._shape
 
     @property
     def whole(self) -> bool:
         return all(piece.size == piece.shape for piece in self.pieces)
+
+    @property
+    def model_dtype(self) -> torch.dtype:
+        """That in which the module keeps these values."""
+        return self.parameter.dtype
 
 
 @dataclass(eq=False)
@@ -60,13 +134,33 @@ class FlatHolding(Holding):
     flat: Any = None
     span: slice = field(default_factory=lambda: slice(None))
 
-    def local(self) -> Tensor:
+    def own(self) -> Tensor:
         shard: Tensor = getattr(self.flat, "_local_shard", self.flat)
         return shard.data[self.span]
 
     @property
+    def resized(self) -> bool:
+        return False
+
+    @property
     def whole(self) -> bool:
         return False
+
+
+@dataclass(eq=False)
+class EncodedHolding(Holding):
+    """A wrapper subclass that is read and written only through its own operators."""
+
+    def own(self) -> Tensor:
+        encoded = local_of(self.parameter)
+        decoded = encoded.dequantize()
+        if is_wrapper(decoded):
+            decoded = torch.empty(encoded.shape, dtype=encoded.dtype, device=encoded.device)
+            decoded.copy_(encoded)
+        return decoded
+
+    def publish(self, local: Tensor) -> None:
+        local_of(self.parameter).copy_(local)
 
 
 def checksum(local: Tensor) -> int:
@@ -92,6 +186,13 @@ def boxes_of(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[Exten
             begin = index * row + stop
 
 
+def pieces_of(name: str, shape: Extents, begin: int, count: int, start: int) -> Iterator[Piece]:
+    """For `count` values of a flattened tensor from `begin`, which lie locally from `start`."""
+    for offset, size in boxes_of(shape, begin, begin + count):
+        yield Piece(name, shape, offset, size, start)
+        start += math.prod(size)
+
+
 def holding_of(parameter: Any, name: str) -> Holding:
     shape = tuple(parameter.shape) or (1,)
     offset, size, partners = (0,) * len(shape), shape, []
@@ -106,7 +207,8 @@ def holding_of(parameter: Any, name: str) -> Holding:
             chunk = parameter.__create_chunk_list__()[0]
             offset, size = tuple(chunk.offsets), tuple(chunk.sizes)
     piece = Piece(name, shape, offset, size, 0)
-    return Holding(parameter, name, [piece] if piece.count else [], partners)
+    kind = EncodedHolding if is_encoded(local_of(parameter)) else Holding
+    return kind(parameter, name, [piece] if piece.count else [], partners)
 
 
 def flat_holdings(fsdp: Any, names: Sequence[str]) -> Iterator[Holding]:
@@ -115,20 +217,18 @@ def flat_holdings(fsdp: Any, names: Sequence[str]) -> Iterator[Holding]:
     groups = filter(None, (fsdp.process_group, getattr(fsdp, "_inter_node_pg", None)))
     partners = [min(torch.distributed.get_process_group_ranks(group)) for group in groups]
 
-    def pieces_of(index: int, start: int) -> Iterator[Piece]:
+    def pieces_in(index: int, start: int) -> Iterator[Piece]:
         info, shape = flat._shard_param_infos[index], tuple(flat._shapes[index]) or (1,)
         if info.in_shard:
             begin = info.intra_param_start_idx
-            for offset, size in boxes_of(shape, begin, begin + info.numel_in_shard):
-                yield Piece(names[index], shape, offset, size, start)
-                start += math.prod(size)
+            yield from pieces_of(names[index], shape, begin, info.numel_in_shard, start)
 
     starts = [info.offset_in_shard or 0 for info in flat._shard_param_infos]
     if flat._params is None:
-        pieces = [piece for index, start in enumerate(starts) for piece in pieces_of(index, start)]
+        pieces = [piece for index, start in enumerate(starts) for piece in pieces_in(index, start)]
         yield FlatHolding(flat, names[0], pieces, partners, flat=flat)
         return
     for index, start in enumerate(starts):
         span = slice(start, start + (flat._shard_param_infos[index].numel_in_shard or 0))
-        pieces = list(pieces_of(index, 0))
+        pieces = list(pieces_in(index, 0))
         yield FlatHolding(flat._params[index], names[index], pieces, partners, flat=flat, span=span)

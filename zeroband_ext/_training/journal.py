@@ -18,7 +18,7 @@ STEPS_PER_LINE = 100  # Where every step is a round.
 class Journal:
     def __init__(self, island: Island) -> None:
         self._island = island
-        self._rounds = 0
+        self.rounds = 0
         self._bytes_sent = 0
         self._hinted = False
         self._norms: dict[int, float] = defaultdict(float)
@@ -34,7 +34,7 @@ class Journal:
 
     def round(self, outcome: dict[str, Any], steps: int, seconds: float) -> None:
         island = self._island
-        self._rounds += 1
+        self.rounds += 1
         waiting, running = self._times()
         island.core.set_figures(steps, waiting, running, seconds)
         number = outcome["state"]["round"]
@@ -56,7 +56,7 @@ class Journal:
                 size_text(sent - self._bytes_sent),
             )
             self._bytes_sent, self._waited_at_line = sent, island.seconds_waiting
-        enough = self._rounds >= HINT_AFTER_ROUNDS and waiting > HINT_AFTER_SECONDS
+        enough = self.rounds >= HINT_AFTER_ROUNDS and waiting > HINT_AFTER_SECONDS
         if enough and waiting > HINT_SHARE * running and not self._hinted:
             self._hinted = True
             log.warning(
@@ -74,6 +74,10 @@ class Journal:
             "`zeroband status` shows which it is."
         )
 
+    def forget_norms(self) -> None:
+        """Other tensors have other norms."""
+        self._norms.clear()
+
     def norm(self, fragment: int, per_step: float) -> None:
         largest = self._norms[fragment]
         if per_step > JUMP_RATIO * largest > 0:
@@ -84,25 +88,18 @@ class Journal:
             )
         self._norms[fragment] = max(largest, per_step)
 
-    def summary(self, steps: int, unshared: int) -> None:
+    def summary(self, steps: int) -> None:
         waiting, running = self._times()
         log.info(
             "summary: %d rounds and %d steps in %.1f s, %.0f%% of it waiting; rank 0 sent %s",
-            self._rounds,
+            self.rounds,
             steps,
             running,
             100 * waiting / running,
             size_text(self._island.bulletin()["bytes_sent"]),
         )
-        if self._rounds == 0 and steps > 0:
+        if self.rounds == 0 and steps > 0:
             log.warning(
                 "no round was held, so this island shared nothing: lower ZEROBAND_SYNC_EVERY (%s)",
                 self._island.settings.sync_every,
-            )
-        if unshared > 0:
-            log.warning(
-                "the last %d steps were never shared, so the final weights are this island's own; "
-                "set ZEROBAND_TOTAL_STEPS=%d, or call zeroband_ext.sync() before the last save",
-                unshared,
-                steps,
             )

@@ -13,6 +13,7 @@ from zeroband_ext._training.holdings import Holding, Piece, checksum
 
 Json = dict[str, Any]
 CONDITION_MARK = "!"
+PAIRED_MARK = "@rank"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Slot:
     piece: Piece
     span: slice
     fragment: int
+    label: str  # The parameter's name in the run.
 
 
 def describe(holding: Holding, values: Tensor) -> list[Any]:
@@ -85,10 +87,12 @@ def merge(described: Sequence[list[Any]], fragments: int, conditions: Sequence[s
     holders: dict[str, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, pieces in enumerate(described):
         for name, shape, offset, size, *_ in pieces:
-            label = f"{name}@rank{families[name][rank]}" if name in paired else name
+            label = f"{name}{PAIRED_MARK}{families[name][rank]}" if name in paired else name
             if known.setdefault(label, (name, shape))[1] != shape:
                 raise ValueError(f"the ranks of this island disagree on the shape of {name}")
             holders[label][tuple(offset), tuple(size)].append(rank)
+    if not holders:
+        raise ValueError("there is nothing to share: no optimizer has a parameter that trains")
     if len(holders) < fragments:
         raise ValueError(
             f"ZEROBAND_FRAGMENTS is {fragments}, and only {len(holders)} parameters are trained"
@@ -115,6 +119,15 @@ def merge(described: Sequence[list[Any]], fragments: int, conditions: Sequence[s
     }
 
 
+def shapes_in(model: Sequence[Json]) -> dict[str, list[int]]:
+    """By the names that a rank knows the parameters by."""
+    return {
+        each["name"].partition(PAIRED_MARK)[0]: each["shape"]
+        for each in model
+        if not each["name"].startswith(CONDITION_MARK)
+    }
+
+
 def slots_of(merged: Json, holdings: Sequence[Holding], rank: int) -> list[Slot]:
     own = {
         (piece.name, piece.offset): (holding, piece)
@@ -128,5 +141,6 @@ def slots_of(merged: Json, holdings: Sequence[Holding], rank: int) -> list[Slot]
             index = shard["parameter"]
             holding, piece = own[merged["names"][index], tuple(shard["box"]["offset"])]
             span = slice(start, start := start + piece.count)
-            slots.append(Slot(holding, piece, span, merged["model"][index]["fragment"]))
+            parameter = merged["model"][index]
+            slots.append(Slot(holding, piece, span, parameter["fragment"], parameter["name"]))
     return slots

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zeroband_ext._settings import Settings
-from zeroband_ext._training.holdings import Holding, checksum, is_dtensor, local_of
+from zeroband_ext._training.holdings import Holding, checksum, is_dtensor, is_wrapper, local_of
 
 PREFIX = "zeroband_"
 HEADER, ANCHOR, MOMENTUM, SENT = (PREFIX + key for key in ("header", "anchor", "momentum", "sent"))
@@ -86,20 +86,40 @@ def decode(header: Any) -> Record | None:
     return Record(*fixed, tuple(rest[:count])) if fixed[0] else None  # type: ignore[arg-type,call-arg]
 
 
-def seal_of(holding: Holding) -> int:
-    """A checksum of the weights; 0 for a shard, because ranks cannot consult during a save."""
+def seal_of(holding: Holding, dtype: torch.dtype | None = None) -> int:
+    """A checksum of the weights; 0 for a shard, because ranks cannot consult during a save.
+
+    It is taken in the module's dtype: a resume may rebuild master weights from the module's.
+    """
     if not holding.whole or is_dtensor(holding.parameter):
         return 0
-    return checksum(holding.local())
+    return checksum(holding.own().to(dtype or holding.model_dtype))
 
 
 def blank_like(parameter: Tensor, count: int | None = None) -> Tensor:
     """`count` is the number of local values, which FSDP1 hides while it has gathered weights."""
     if count is not None and count != local_of(parameter).numel():
         return torch.zeros(count, dtype=torch.float32, device="cpu")
+    if is_dtensor(parameter) and is_wrapper(parameter._local_tensor):  # type: ignore[attr-defined]
+        return _sharded_like(parameter)
+    if not is_dtensor(parameter):
+        return torch.zeros(parameter.shape, dtype=torch.float32, device="cpu")
     return torch.zeros_like(
         parameter.detach(), dtype=torch.float32, device="cpu", memory_format=torch.contiguous_format
     )
+
+
+def _sharded_like(parameter: Any) -> Tensor:
+    """`zeros_like` would give the parameter's wrapper subclass, which a checkpoint cannot hold."""
+    local = local_of(parameter)
+    plain: Tensor = type(parameter).from_local(
+        torch.zeros(local.shape, device=local.device),
+        parameter.device_mesh,
+        parameter.placements,
+        shape=parameter.shape,
+        stride=parameter.stride(),
+    )
+    return plain.cpu()
 
 
 def template(parameter: Tensor, settings: Settings) -> Entry:
@@ -108,7 +128,7 @@ def template(parameter: Tensor, settings: Settings) -> Entry:
 
 def local_array(entry: Entry, key: str, holding: Holding) -> Tensor:
     """This rank's part of a saved array, which may also be the whole of a sharded parameter."""
-    array, count = local_of(entry[key]), holding.local().numel()
+    array, count = local_of(entry[key]), holding.own().numel()
     if array.numel() != count and is_dtensor(holding.parameter) and holding.pieces:
         piece = holding.pieces[0]
         if array.shape == piece.shape:

@@ -18,7 +18,7 @@ OTHER_WEIGHTS = "the model has other weights than it was saved with"
 def _check_weights(holding: Holding, entry: Entry, saved: Record) -> None:
     seal = int(entry[record.HEADER][record.SEAL_POSITION])
     if seal and (own := record.seal_of(holding)):
-        if own != seal:
+        if seal not in (own, record.seal_of(holding, holding.parameter.dtype)):
             raise StaleError(OTHER_WEIGHTS)
     elif record.ANCHOR in entry and min(saved.sent_at) == saved.steps and not saved.flying:
         # Just after a round the weights are the anchor, as far as their dtype can hold it.

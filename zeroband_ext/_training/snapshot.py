@@ -83,7 +83,7 @@ def unpack(
         return tensor if described["on_host"] else tensor.to(holding.local().device)
 
     for holding, item in zip(_by_name(holdings), index, strict=True):
-        holding.local().copy_(rebuild(item["weights"], holding))
+        holding.publish(holding.local().copy_(rebuild(item["weights"], holding)))
         if len(item["states"]) != len(optimizers):
             raise ValueError("the run has another number of optimizers than this island")
         for optimizer, state in zip(optimizers, item["states"], strict=True):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zeroband_ext import _core
-from zeroband_ext._training.holdings import Piece
+from zeroband_ext._training.holdings import Piece, has_memory, is_wrapper
 
 CHUNK_VALUES = 1 << 22
 CACHE_LINE = 64
@@ -41,6 +41,8 @@ def _copy(target: Tensor, source: Tensor) -> None:
 
 def values_of(local: Tensor, piece: Piece) -> Tensor:
     """A view if `local` is contiguous. If it is not, the piece is all of it."""
+    if piece.start + piece.count > local.numel() or not has_memory(local):
+        raise RuntimeError(f"zeroband: the memory of {piece.name} has been freed or replaced")
     return local.reshape(-1)[piece.start : piece.start + piece.count]
 
 
@@ -56,7 +58,8 @@ def read_into(host: Tensor, local: Tensor, piece: Piece) -> Tensor:
 
 
 def _within_reach(local: Tensor) -> bool:
-    return local.is_cpu and local.is_contiguous() and local.dtype in NATIVE
+    plain = local.is_cpu and not is_wrapper(local)
+    return plain and local.is_contiguous() and local.dtype in NATIVE
 
 
 def _host_dtype(local: Tensor) -> torch.dtype:

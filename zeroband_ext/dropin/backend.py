@@ -157,6 +157,7 @@ def _prepare(name: str, given: dict[str, Any], options: Options | None) -> _sett
         like_nccl.install()
     if not settings.lone:
         _compat.require("steps")
+        _compat.require("backward")
     if adds_gloo or not settings.lone:
         place = given["group_rank"], given["group_size"]
         given["store"] = job.fresh_view(settings, given["store"], *place)

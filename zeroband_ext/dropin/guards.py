@@ -3,7 +3,6 @@
 With a torch that fits the table, nothing here changes anything.
 """
 
-import sys
 from typing import Any
 
 from zeroband_ext import _compat, _process
@@ -20,21 +19,12 @@ def install() -> None:
     ):
         _compat.install(feature, {}, {path: None})
     _compat.install("grad_scaler", {}, {"torch.amp:GradScaler.step": _averages_gradients})
-    methods = (f"{_compat.OPTIMIZER}.{name}" for name in ("state_dict", "load_state_dict"))
-    _compat.install("template_steps", {}, dict.fromkeys(methods, _in_a_conversion))
     _compat.install("dtensor", {}, {f"{_compat.OPTIMIZER}.add_param_group": _has_dtensors})
 
 
 def _averages_gradients(scaler: Any, *_: Any, **__: Any) -> bool:
     assert _process.presence is not None
     return scaler.is_enabled() and _process.presence.island.settings.mode != "diloco"
-
-
-def _in_a_conversion(*_: Any, **__: Any) -> bool:
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != f"{_compat.DCP}.state_dict":
-        frame = frame.f_back
-    return frame is not None
 
 
 def _has_dtensors(_: Any, param_group: Any) -> bool:

@@ -1,26 +1,94 @@
-"""Tells when the optimizers of one training step have all had their turn."""
+"""Tells when the optimizers of one training step have all had their turn.
 
-from collections.abc import Hashable, Set
+A turn is one call of `step()`, on the tensors that the optimizer shows at that moment: DeepSpeed
+shows one group at a time. Optimizers are given as keys, and tensors as ids.
+"""
+
+from collections.abc import Collection, Mapping, Set
 
 
 class Iterations:
-    """Optimizers are given as keys. Those that step at every iteration are awaited."""
+    """What has stepped in every iteration so far is awaited."""
 
-    def __init__(self, awaited: Set[Hashable]) -> None:
-        self._awaited = set(awaited)
-        self._stepped: set[Hashable] = set()
+    def __init__(self, awaited: Mapping[int, Set[int]]) -> None:
+        self._awaited = {key: set(tensors) for key, tensors in awaited.items() if tensors}
+        self._stepped: dict[int, set[int]] = {}
+        self._complete = 0  # Awaited optimizers that have shown all their tensors.
+        self._count = 0
+        self._overdue = False  # An optimizer has been replaced within this iteration.
+        self._closers: set[int] = set()  # Have been seen to step last, after others.
+        self._trailed: dict[int, int] = {}  # The latest iteration that each came too late for.
 
-    def ends_before(self, optimizer: Hashable) -> bool:
-        """True if this optimizer's second turn shows that the rest are not coming."""
-        return optimizer in self._stepped and self._close()
+    @property
+    def open(self) -> bool:
+        return not self._stepped.keys().isdisjoint(self._awaited)
 
-    def ends_after(self, optimizer: Hashable, covered: Set[Hashable]) -> bool:
-        """`covered` are optimizers whose parameters are all among this one's."""
-        self._stepped.add(optimizer)
-        self._awaited -= covered - self._stepped
-        return self._awaited <= self._stepped and self._close()
+    def meet(self, key: int, tensors: Set[int], live: Collection[int], is_new: bool) -> None:
+        """At the first turn of its kind. A new optimizer replaces those that it covers."""
+        self._overdue = is_new and any(
+            (other not in live and other in self._awaited and not self._awaited[other] <= own)
+            or not own.isdisjoint(tensors)
+            for other, own in self._stepped.items()
+        )
+        replaced = [
+            other
+            for other, own in self._awaited.items()
+            if other != key
+            and other not in self._stepped
+            and (other not in live or (own <= tensors and (is_new or self._count == 0)))
+        ]
+        for other in replaced:
+            del self._awaited[other]
+        if replaced or not self._awaited:
+            self._awaited.setdefault(key, set()).update(tensors)
+            self._recount()
 
-    def _close(self) -> bool:
-        self._awaited = self._awaited & self._stepped or self._stepped
-        self._stepped = set()
+    def drop(self, key: int) -> bool:
+        """No longer awaits an optimizer. True if the iteration was waiting for it alone."""
+        if self._awaited.pop(key, None) is None:
+            return False
+        self._recount()
+        return self.open and self._complete == len(self._awaited)
+
+    def _recount(self) -> None:
+        stepped = self._stepped.items()
+        self._complete = sum(
+            key in self._awaited and self._awaited[key] <= own for key, own in stepped
+        )
+
+    def ends_before(self, key: int, tensors: Set[int]) -> bool:
+        """True if a second turn for these tensors shows that the rest are not coming."""
+        if self._overdue:
+            self.close()
+            self._awaited = {key: set(tensors)}
+            return True
+        if key not in self._stepped or self._stepped[key].isdisjoint(tensors):
+            return False
+        self.close()
         return True
+
+    def ends_after(self, key: int, tensors: Set[int], same_gradients: bool) -> bool:
+        """`same_gradients`: no backward pass has run since the previous turn."""
+        awaited = self._awaited.get(key)
+        if awaited is None and not self._stepped and (same_gradients or key in self._closers):
+            # It belongs to the iteration that has just ended. If it keeps coming, it is awaited.
+            again, self._trailed[key] = self._trailed.get(key) == self._count - 1, self._count
+            if again:
+                self._awaited[key] = set(tensors)
+                return False
+        stepped = self._stepped.setdefault(key, set())
+        was_complete = awaited is None or (bool(stepped) and awaited <= stepped)
+        stepped |= tensors
+        self._complete += not was_complete and awaited is not None and awaited <= stepped
+        if self._complete < len(self._awaited):
+            return False
+        if len(self._awaited) > 1:
+            self._closers.add(key)
+        self.close()
+        return True
+
+    def close(self) -> None:
+        kept = {key: own for key, own in self._stepped.items() if key in self._awaited}
+        self._awaited, self._stepped = kept or self._stepped, {}
+        self._complete, self._overdue = 0, False
+        self._count += 1

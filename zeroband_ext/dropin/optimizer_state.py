@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from zeroband_ext import _process
 from zeroband_ext._log import log
 from zeroband_ext._training import record
+from zeroband_ext._training.diloco import DiLoCoTrainer
 from zeroband_ext._training.holdings import local_of
 from zeroband_ext._training.record import Entry
 from zeroband_ext.dropin import optimizers
@@ -26,6 +27,10 @@ NO_OUTER_STATE = "the checkpoint has no outer state; going on from its weights, 
 
 # Outer state that awaits the first step, by position: Accelerate replaces the parameter objects.
 _pending: "weakref.WeakKeyDictionary[Optimizer, dict[int, Entry]]" = weakref.WeakKeyDictionary()
+# The parameters at those positions then. DeepSpeed's ZeRO-3 takes them out again between uses.
+_shown: "weakref.WeakKeyDictionary[Optimizer, list[Tensor]]" = weakref.WeakKeyDictionary()
+# Those whose pending entries are templates, which a load may fill in place.
+_templated: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _stateless: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _loading: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
@@ -61,7 +66,8 @@ def _is_template(entry: Entry) -> bool:
 def loaded() -> dict[Tensor, Entry]:
     found: dict[Tensor, Entry] = {}
     for optimizer, entries in list(_pending.items()):
-        for position, parameter in enumerate(optimizers.parameters_of(optimizer)):
+        now, then = optimizers.all_parameters_of(optimizer), _shown.get(optimizer, [])
+        for position, parameter in enumerate(now if len(now) >= len(then) else then):
             if position in entries and not _is_template(entries[position]):
                 found[parameter] = entries[position]
     return found
@@ -69,6 +75,8 @@ def loaded() -> dict[Tensor, Entry]:
 
 def forget_loaded() -> None:
     _pending.clear()
+    _shown.clear()
+    _templated.clear()
 
 
 def _state_dict(original: Function, optimizer: Optimizer) -> Any:
@@ -83,15 +91,16 @@ def _state_dict(original: Function, optimizer: Optimizer) -> Any:
     for position, (key, parameter) in enumerate(parameters):
         inner = result["state"].get(key)
         if trainer is not None and parameter in trainer.holdings:
-            if not (inner or trainer.holdings[parameter].local().numel() or _is_sharded(parameter)):
+            if not (inner or trainer.holdings[parameter].own().numel() or _is_sharded(parameter)):
                 continue  # FSDP1 keeps no state on ranks that have none of a parameter.
             entry = trainer.entry(parameter)
         elif parameter in waiting:
             entry = waiting[parameter]
-        elif parameter.requires_grad and (inner or inline):
+        elif (inner or (inline and parameter.requires_grad)) and _may_train(parameter, optimizer):
             entry = record.template(parameter, presence.island.settings)
-            if trainer is None:  # Like the inner state, it may be filled in place.
+            if not _is_ours(optimizer):  # Like the inner state, it may be filled in place.
                 _pending.setdefault(optimizer, {})[position] = entry
+                _templated.add(optimizer)
         else:
             continue
         if inner or inline:
@@ -99,6 +108,18 @@ def _state_dict(original: Function, optimizer: Optimizer) -> Any:
         else:
             result.setdefault(APART, {})[key] = entry
     return result
+
+
+def _may_train(parameter: Tensor, optimizer: Optimizer) -> bool:
+    """Master weights need no gradient of their own. Some optimizers only hold an average."""
+    return parameter.requires_grad or "lr" in optimizer.defaults
+
+
+def _is_ours(optimizer: Optimizer) -> bool:
+    """True once the run trains any of its parameters."""
+    trainer = _process.presence.trainer if _process.presence else None
+    held = optimizers.parameters_of(optimizer)
+    return trainer is not None and any(each in trainer.holdings for each in held)
 
 
 def _is_sharded(parameter: Tensor) -> bool:
@@ -142,10 +163,16 @@ def _load_state_dict(
         result = original(optimizer, {**stripped, "state": inner}, *args, **kwargs)
     finally:
         _loading.discard(optimizer)
-    if presence.trainer is not None:
+    if _is_ours(optimizer):
         _note_late_load(presence, entries)
         return result
+    if not entries and optimizer in _templated:
+        # torchtitan hands back only the keys of the live state, but has loaded our templates too.
+        entries = {at: e for at, e in _pending.get(optimizer, {}).items() if not _is_template(e)}
+        index = record.index_in(entries.values())
+    _templated.discard(optimizer)
     _pending[optimizer] = entries
+    _shown[optimizer] = list(optimizers.parameters_of(optimizer)) if entries else []
     if index is not None and not presence.island.closed:
         presence.island.claim_index(index)
     elif inner and not entries:
@@ -155,6 +182,8 @@ def _load_state_dict(
 
 def _note_late_load(presence: _process.Presence, entries: dict[int, Entry]) -> None:
     assert presence.trainer is not None
+    if isinstance(presence.trainer, DiLoCoTrainer):
+        presence.trainer.rewrites.optimizer_loaded()
     try:
         saved = next(
             filter(None, (record.decode(e[record.HEADER]) for e in entries.values())), None

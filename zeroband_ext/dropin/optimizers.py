@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from zeroband_ext._training.models import live_instances
 from zeroband_ext.dropin.patching import Function, wrap
 
-_made: "weakref.WeakKeyDictionary[Optimizer, None]" = weakref.WeakKeyDictionary()
+# With its list of groups: DeepSpeed shows an optimizer one group at a time, in a list of its own.
+_made: "weakref.WeakKeyDictionary[Optimizer, list[Any]]" = weakref.WeakKeyDictionary()
 _listeners: list[Callable[[Optimizer], None]] = []
 
 
@@ -25,11 +26,14 @@ def install() -> None:
 
 def _construct(original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
+    _made.pop(optimizer, None)
     note(optimizer)
 
 
 def note(optimizer: Optimizer) -> None:
-    _made[optimizer] = None
+    if optimizer in _made:
+        return
+    _made[optimizer] = optimizer.param_groups
     for listener in _listeners:
         listener(optimizer)
 
@@ -46,3 +50,13 @@ def live() -> list[Optimizer]:
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def all_parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """With those of the groups that it does not show at the moment."""
+    groups = max(optimizer.param_groups, _made.get(optimizer, []), key=len)
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def all_parameters() -> list[Tensor]:
+    return list(dict.fromkeys(p for optimizer in live() for p in all_parameters_of(optimizer)))

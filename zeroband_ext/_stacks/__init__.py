@@ -1,0 +1,1 @@
+"""Small adapters, for what a training stack keeps where no general rule can find it."""

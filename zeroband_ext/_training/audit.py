@@ -1,0 +1,173 @@
+"""Checks from samples of the tensors themselves that rounds do what they are believed to do.
+
+It runs at a round and on the step after. It asks whether a round's write is still there, and
+whether replicas and islands agree. `coverage` asks whether rounds leave anything out.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from zeroband_ext._island import Island, Json
+from zeroband_ext._log import printable
+from zeroband_ext._training import samples
+from zeroband_ext._training.coverage import stored
+from zeroband_ext._training.fingerprints import identify
+from zeroband_ext._training.holdings import EncodedHolding, Holding
+from zeroband_ext._training.layout import Slot
+from zeroband_ext._training.masters import MasterHolding
+from zeroband_ext._training.notes import said_by
+from zeroband_ext._training.undoing import Nudge, Undoing
+
+DIGITS = 4  # Of each tensor's digest.
+UNDONE = (
+    "a round's change to {name} was undone a step later, so the islands do not learn from each "
+    "other. The optimizer or the script overwrites it from a copy of the weights that zeroband "
+    "cannot find. Keep that copy as a tensor in `optimizer.state[parameter]`, or give the copies "
+    "to `zeroband_ext.DiLoCo`"
+)
+APART = (
+    "{name} differs between {who} just after a round, so they do not train one model. If the "
+    "optimizer steps copies of the weights, it must copy all of them back to the model after "
+    "its last step of an iteration; if it does not, a rank's memory is corrupt: restart this island"
+)
+
+
+def _digests(rows: Tensor) -> str:
+    sums = rows.view(torch.int32).long().mul(torch.arange(1, 2 * samples.VALUES, 2, device="cpu"))
+    return "".join(f"{total % 65521:0{DIGITS}x}" for total in sums.sum(1).tolist())
+
+
+class Audit:
+    def __init__(self, island: Island) -> None:
+        self._island = island
+        self._digests: dict[str, str] = {}
+        self._names: dict[str, list[str]] = {}
+        self._sent = self._digests, self._names
+
+    def watch(self, holdings: Sequence[Holding]) -> None:
+        self._holdings = [each for each in holdings if each.pieces]
+        counts = torch.tensor([stored(each).numel() for each in self._holdings], device="cpu")
+        self._undoing = Undoing(torch.arange(samples.VALUES, device="cpu") < counts[:, None])
+        self._awaits = ""
+        self._acquitted = False  # The optimizers have been seen to start from the weights.
+        self._suspect: tuple[Holding, float] | None = None
+        self._nudge: Nudge | None = None
+        self._before_step: Tensor | None = None
+        self._written: Tensor | None = None
+
+    def _sample(self) -> Tensor:
+        return samples.take(map(stored, self._holdings))
+
+    def before_write(self) -> None:
+        self._before = self._sample()
+
+    def after_write(self, state: int, equal: Sequence[Slot], modules: Sequence[Holding]) -> None:
+        """Every island now has the same values in `equal`, and will in the `modules`' tensors."""
+        if self._awaits == "next step":
+            self._undoing.end()
+        self._written = written = self._sample()
+        step = None if self._before_step is None else self._before - self._before_step
+        self._undoing.begin(self._before, written, step)
+        self._awaits, self._before_step = "step", None
+        self._state, self._modules = state, modules
+        rows = {holding: row for row, holding in enumerate(self._holdings)}
+        whole = [
+            slot
+            for slot in equal
+            if slot.holding.whole and not isinstance(slot.holding, MasterHolding | EncodedHolding)
+        ]
+        self._digests, self._names = {}, {}
+        sampled = written[[rows[slot.holding] for slot in whole]]
+        self._vouch(state, [s.holding for s in whole], [s.label for s in whole], sampled)
+
+    def forget_write(self) -> None:
+        """The weights have been replaced as a whole."""
+        self._awaits, self._before_step, self._written = "", None, self._sample()
+
+    def _vouch(
+        self, state: int, holdings: Sequence[Holding], labels: list[str], rows: Tensor
+    ) -> None:
+        """Ranks that arrive at one key must have the same values."""
+        if holdings:
+            key = f"{identify(state, labels, [each.parameter.dtype for each in holdings]):x}"
+            self._digests[key], self._names[key] = _digests(rows), [h.name for h in holdings]
+
+    def step_begins(self, will_write: bool) -> None:
+        """`will_write`: a round will follow this step, by an optimizer that may keep copies."""
+        if self._awaits or (will_write and not self._acquitted):
+            self._look_before_step(will_write)
+        if self._suspect is not None:
+            self._nudge, self._suspect = Nudge(*self._suspect), None
+
+    def _look_before_step(self, will_write: bool) -> None:
+        now = self._latest = self._sample()
+        self._before_step = now if will_write else None
+        if self._awaits == "step":
+            self._awaits = "end of step"
+            self._vouch_for_modules()
+            self._judge(self._undoing.after_script(now))
+        elif self._awaits == "next step":
+            self._awaits = ""
+            self._judge(self._undoing.after_script(now))
+            self._undoing.end()
+
+    def step_ends(self, trusted: bool) -> None:
+        if (nudge := self._nudge) is not None:
+            self._nudge, self._acquitted = None, True
+            self._undoing.acquit()
+            if not nudge.was_kept():
+                self._island.fault(UNDONE.format(name=nudge.holding.name))
+        if self._awaits == "end of step":
+            self._awaits, now = "next step", self._sample()
+            if (row := self._undoing.after_step(now, trusted or self._acquitted)) is not None:
+                self._suspect = self._holdings[row], float((now - self._latest)[row].abs().max())
+
+    def _vouch_for_modules(self) -> None:
+        """Only now has a stack copied its masters out. Its ranks may hold any part of a tensor."""
+        ranks, holdings = self._island.ranks, self._modules
+        if holdings and ranks.rank in (0, ranks.size - 1):
+            labels = [f"{each.name} {stored(each).shape} {ranks.rank}" for each in holdings]
+            self._vouch(self._state, holdings, labels, samples.take(map(stored, holdings)))
+
+    def _judge(self, row: int | None) -> None:
+        if row is not None:
+            self._island.fault(UNDONE.format(name=self._holdings[row].name))
+
+    def rewritten(self) -> str:
+        """Names a tensor that is not as the latest round left it, even in a narrower dtype."""
+        if (written := self._written) is None:
+            return ""
+        now = self._sample()
+        same = (now == written) | (now == written.bfloat16()) | (now == written.half())
+        changed = (~same.all(1)).nonzero().flatten().tolist()
+        return self._holdings[changed[0]].name if changed else ""
+
+    def note(self) -> Json:
+        self._sent = self._digests, self._names
+        return {"digests": self._digests} if self._digests else {}
+
+    def compare(self, outcome: Json) -> None:
+        """Stops an island whose replicas differ, or that has no majority of islands with it."""
+        (own, names), self._sent = self._sent, ({}, {})
+        for key, digest in own.items():
+            seen: dict[int, set[str]] = defaultdict(set)
+            for each in outcome["contributors"]:
+                for digests in said_by(each, "digests"):
+                    if key in digests:
+                        seen[each["id"]].add(digests[key])
+            who, others = "the ranks of this island", seen[self._island.id] - {digest}
+            if not others:
+                votes = Counter(min(each) for each in seen.values() if len(each) == 1)
+                if 2 * votes[digest] > votes.total() or not votes[digest]:
+                    continue
+                others = set(votes) - {digest}
+                apart = (c["name"] for c in outcome["contributors"] if seen[c["id"]] & others)
+                who = f"this island and {printable(', '.join(apart))}"
+            other = min(others)
+            first = next(
+                (i for i, (a, b) in enumerate(zip(digest, other, strict=False)) if a != b), 0
+            )
+            self._island.fault(APART.format(name=names[key][first // DIGITS], who=who))

@@ -1,0 +1,231 @@
+"""State that no optimizer trains: buffers, and frozen weights that the script rewrites.
+
+Islands take its plain mean after a round, in a call of its own. It has no anchor and no momentum,
+so a checkpoint needs nothing more for it. Buffers take part only under ZEROBAND_BUFFERS=shared.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from zeroband_ext import _core
+from zeroband_ext._island import Island, Json
+from zeroband_ext._log import log
+from zeroband_ext._training import staging
+from zeroband_ext._training.fingerprints import identify
+from zeroband_ext._training.holdings import (
+    EncodedHolding,
+    Holding,
+    Piece,
+    has_memory,
+    holding_of,
+)
+from zeroband_ext._training.layout import PAIRED_MARK
+from zeroband_ext._training.notes import said_by, said_in
+from zeroband_ext._training.structure import Structure
+
+VALUES_PER_CALL = 1 << 24
+DIGESTED_AT_ONCE = 1 << 20
+NAMED_BUFFERS = 6
+
+Shapes = dict[str, list[int]]
+
+
+def _is_plain(holding: Holding) -> bool:
+    if isinstance(holding, EncodedHolding) or not holding.pieces:
+        return False
+    return has_memory(local := holding.own()) and not (local.is_complex() or local.is_quantized)
+
+
+def _digest(local: Tensor) -> int:
+    """It depends on each value's position, or permutations would all look alike."""
+    total = 0
+    for part in local.reshape(-1).split(DIGESTED_AT_ONCE):
+        bits = part.double().view(torch.int64) if part.is_floating_point() else part.long()
+        odd = torch.arange(1, 2 * len(part), 2, device=part.device)
+        total = (total * 31 + int(((bits ^ (bits >> 29)) * odd).sum())) % 2**61
+    return total
+
+
+def _box(piece: Piece) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(piece.offset, piece.size, strict=True))
+
+
+def _batches(shapes: Shapes) -> Iterator[Shapes]:
+    batch: Shapes = {}
+    values = 0
+    for key, shape in sorted(shapes.items()):
+        if batch and values + math.prod(shape) > VALUES_PER_CALL:
+            yield batch
+            batch, values = {}, 0
+        batch[key] = shape
+        values += math.prod(shape)
+    if batch:
+        yield batch
+
+
+class Averages:
+    def __init__(self, island: Island) -> None:
+        self._island = island
+        self._shared = island.settings.buffers == "shared"
+        self._checksums: dict[str, int] = {}
+        self._differing: set[str] = set()
+        self._all: Shapes = {}  # Of the island's buffers, on any rank.
+        self._rewritten: Shapes = {}  # The frozen weights that have ever been averaged.
+        self._final: list[tuple[str, Tensor]] = []
+        self._suffix = ""
+        self.newcomer = False  # This island has taken the run's weights, but not yet its buffers.
+
+    def watch(self, structure: Structure) -> None:
+        self._structure = structure
+
+    def agree_on_buffers(self, paired: bool) -> None:
+        """Where the ranks' weights are paired rank with rank, so is this state."""
+        ranks = self._island.ranks
+        self._suffix = f"{PAIRED_MARK}{ranks.rank}" if paired else ""
+        if self._shared:
+            self._all = ranks.agree(
+                "the same optimizer step",
+                lambda: self._shapes(list(self._buffers().values())),
+                lambda shares: {key: shape for share in shares for key, shape in share.items()},
+            )
+
+    def _buffers(self) -> dict[str, Holding]:
+        found = self._structure.buffers().items()
+        eager = ((name, b) for name, b in found if not torch.nn.parameter.is_lazy(b))
+        holdings = (holding_of(b, name) for name, b in eager if name not in self._differing)
+        return {each.name: each for each in holdings if _is_plain(each)}
+
+    def _shapes(self, holdings: Sequence[Holding]) -> Shapes:
+        return {p.name + self._suffix: list(p.shape) for each in holdings for p in each.pieces}
+
+    def _changed_buffers(self) -> dict[str, Holding]:
+        """By their whole values: a sample would miss the few rows that change in a large table."""
+        buffers, before = self._buffers(), self._checksums
+        self._checksums = {name: _digest(each.own()) for name, each in buffers.items()}
+        return {n: each for n, each in buffers.items() if before.get(n) != self._checksums[n]}
+
+    def note(self, rewritten: Sequence[Holding]) -> Json:
+        changed = self._changed_buffers()
+        moved = self._shapes([h for h in rewritten if _is_plain(h) and h.own().is_floating_point()])
+        if new := sorted(moved.keys() - self._rewritten.keys()):
+            log.info(
+                "%s and %d more frozen tensors have been rewritten; rounds take the islands' mean",
+                *(new[0], len(new) - 1),
+            )
+        self._rewritten.update(moved)
+        if self._shared:
+            moved |= self._shapes([h for h in changed.values() if h.own().is_floating_point()])
+            checksums = {}
+        else:
+            checksums = {n: [h.own().numel(), self._checksums[n]] for n, h in changed.items()}
+        said = {"moved": moved, "rewritten": self._rewritten, "buffers": checksums}
+        return {key: value for key, value in {**said, "new": self.newcomer}.items() if value}
+
+    def start(self, first: str) -> None:
+        """At the start of a run, all take the buffers of the island whose weights they took."""
+        own = first == self._island.name
+        self._average(self._all, float(own), gives_whole=own, takes_whole=True)
+
+    def after_round(self, outcome: Json) -> list[Holding]:
+        """Returns the frozen weights that it has written to."""
+        self._warn_of_differences(outcome)
+        contributors = outcome["contributors"]
+        givers = [each for each in contributors if each["weight"] and not said_by(each, "new")]
+        if not givers:
+            return []
+        shapes = {key: shape for each in said_in(outcome, "moved") for key, shape in each.items()}
+        ever = {key: shape for each in said_in(outcome, "rewritten") for key, shape in each.items()}
+        self._rewritten.update(ever)
+        if len(givers) < len(contributors):
+            shapes |= self._all | ever
+        weight = next((each["weight"] for each in givers if each["id"] == self._island.id), 0)
+        self.newcomer = False
+        if len(contributors) == 1:
+            return []
+        first = givers[0]["id"] == self._island.id
+        return self._average(shapes, weight, gives_whole=first, takes_whole=not weight)
+
+    def _average(
+        self, shapes: Shapes, weight: float, gives_whole: bool, takes_whole: bool
+    ) -> list[Holding]:
+        """Whole numbers have no mean, so one island gives them, to those that are to take them."""
+        if not shapes:
+            return []
+        parameters = list(self._structure.parameters.values())
+        own: dict[str, list[tuple[Holding, Piece]]] = defaultdict(list)
+        for holding in (*parameters, *self._buffers().values()):
+            for piece in holding.pieces:
+                key = piece.name + self._suffix
+                if shapes.get(key) == list(piece.shape) and _is_plain(holding):
+                    own[key].append((holding, piece))
+        for batch in _batches(shapes):
+            self._exchange(batch, own, (weight, float(gives_whole)), takes_whole)
+        if self._shared:
+            self._changed_buffers()
+        written = {holding for pairs in own.values() for holding, _ in pairs}
+        return [each for each in parameters if each in written]
+
+    def _exchange(
+        self,
+        batch: Shapes,
+        own: Mapping[str, list[tuple[Holding, Piece]]],
+        weights: tuple[float, float],
+        takes_whole: bool,
+    ) -> None:
+        sizes = [math.prod(shape) for shape in batch.values()]
+        memory = _core.Buffer(8 * (sum(sizes) + len(sizes)))
+        *sums, totals = (
+            torch.frombuffer(memory, dtype=torch.float64).zero_().split([*sizes, len(sizes)])
+        )
+        places = [
+            (holding, piece, values.view(piece.shape)[_box(piece)], totals[index])
+            for index, (key, values) in enumerate(zip(batch, sums, strict=True))
+            for holding, piece in own.get(key, ())
+        ]
+        for holding, piece, values, total in places:
+            weight = weights[0 if holding.own().is_floating_point() else 1]
+            # An island counts once, whether its ranks hold replicas or shards.
+            share = sum(each.count for each in holding.pieces) / holding.parameter.numel()
+            if weight := weight / (self._island.ranks.size * min(share, 1)):
+                local = staging.values_of(holding.own(), piece).cpu().double()
+                values += weight * local.view(piece.size)
+                total += weight * piece.count / math.prod(piece.shape)
+        self._island.sum(f"the mean of buffers {identify(batch):x}", memory)
+        for holding, piece, values, total in places:
+            local = holding.own()
+            if total > 0 and (local.is_floating_point() or takes_whole):
+                mean = (values / total).flatten()
+                exact = mean if local.is_floating_point() else mean.round()
+                staging.write(local, piece, exact.to(local.dtype))
+
+    def _warn_of_differences(self, outcome: Json) -> None:
+        seen: dict[tuple[str, int], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+        for each in outcome["contributors"]:
+            for checksums in said_by(each, "buffers"):
+                for name, (count, value) in checksums.items():
+                    seen[name, count][each["id"]].add(value)
+        apart = {name for (name, _), by in seen.items() if not set.intersection(*by.values())}
+        if names := sorted(apart - self._differing):
+            self._differing.update(names)
+            more = len(names) - NAMED_BUFFERS
+            log.warning(
+                "these buffers differ between the islands, and stay each island's own: %s%s. If "
+                "the weights depend on them, as on a codebook, set ZEROBAND_BUFFERS=shared",
+                ", ".join(names[:NAMED_BUFFERS]),
+                f" and {more} more" if more > 0 else "",
+            )
+
+    def keep_final(self) -> None:
+        """Forward passes go on changing buffers after the run's end."""
+        if self._shared:
+            self._final = [(name, each.own().clone()) for name, each in self._buffers().items()]
+
+    def restore_final(self) -> None:
+        buffers = self._buffers() if self._final else {}
+        for name, values in self._final:
+            if name in buffers and buffers[name].own().shape == values.shape:
+                buffers[name].own().copy_(values)

@@ -1,0 +1,71 @@
+"""What has changed in the model since the islands last agreed on what they share."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from zeroband_ext._training.holdings import has_memory, is_wrapper, local_of
+
+# A script that makes an optimizer at every step must not pay for a copy of its tensors each time.
+GUEST_COPIES_PER_ROUND = 4
+
+# A tensor's values from before it began to train, which are the same on every island.
+Bases = dict[Tensor, Tensor | None]
+
+
+def base_of(local: Tensor) -> Tensor | None:
+    readable = has_memory(local) and not is_wrapper(local)
+    return local.to("cpu", copy=True) if readable else None
+
+
+@dataclass
+class Guest:
+    """An optimizer of tensors outside the model. They join it if they last, on every island."""
+
+    bases: Bases
+    first_step: int
+    last_step: int
+    proposed: bool = False
+
+    def has_lasted(self, since: int) -> bool:
+        """A bare tensor, such as a perturbation, may well serve a few steps and go."""
+        if all(isinstance(each, nn.Parameter) for each in self.bases):
+            return self.last_step > self.first_step
+        return self.first_step <= since and self.last_step > self.first_step + 1
+
+
+@dataclass
+class Load:
+    """The script has replaced the weights as a whole."""
+
+    bases: Bases
+    step: int
+    early: bool  # Before this island's first round.
+    back_to_start: bool  # With the weights that this process began with.
+
+
+class Changes:
+    def __init__(self) -> None:
+        self.bases: Bases = {}
+        self.guests: weakref.WeakKeyDictionary[Optimizer, Guest] = weakref.WeakKeyDictionary()
+        self.local: set[str] = set()  # Proposed once, and not every island has them.
+        self.load: Load | None = None
+        self.guest_copies = 0
+
+    def visit(self, optimizer: Optimizer, tensors: Sequence[Tensor], step: int) -> None:
+        """Before each step of an optimizer that has nothing of the model."""
+        guest = self.guests.get(optimizer)
+        if guest is not None and tensors[0] in guest.bases:
+            guest.last_step = step
+            return
+        self.guest_copies += 1
+        copies = self.guest_copies <= GUEST_COPIES_PER_ROUND
+        bases = {each: base_of(local_of(each)) if copies else None for each in tensors}
+        self.guests[optimizer] = Guest(bases, step, step)
+
+    def all_bases(self) -> Bases:
+        guests = {t: base for guest in self.guests.values() for t, base in guest.bases.items()}
+        return {**guests, **self.bases}

@@ -1,0 +1,120 @@
+"""The audit's first question: does anything in the modules change that rounds do not cover?"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from zeroband_ext._log import log
+from zeroband_ext._stacks import deepspeed
+from zeroband_ext._training import samples
+from zeroband_ext._training.holdings import EncodedHolding, Holding, local_of
+from zeroband_ext._training.structure import BARE_MARK, Structure
+
+# Of a cosine between samples.
+RESEMBLES = 0.5
+
+
+def stored(holding: Holding) -> Tensor:
+    """The values as the module or optimizer has them now, whatever copies were found."""
+    if (shard := deepspeed.shard_of(holding.parameter)) is not None:
+        return shard.data
+    return local_of(holding.parameter) if isinstance(holding, EncodedHolding) else holding.own()
+
+
+def size_of(holding: Holding) -> int:
+    """Over all ranks."""
+    shapes = {piece.name: piece.shape for piece in holding.pieces}
+    return int(getattr(holding.parameter, "ds_numel", sum(map(math.prod, shapes.values()))))
+
+
+@dataclass
+class Uncovered:
+    trained: list[Holding] = field(default_factory=list)  # By hand, or behind hidden masters.
+    rewritten: list[Holding] = field(default_factory=list)  # Frozen, as under a merged adapter.
+
+
+def _cosines(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cosine_similarity(a, b, dim=-1, eps=1e-20)
+
+
+def _follow(moved: Sequence[Holding], before: Tensor, trained: Collection[Holding]) -> bool:
+    """True for a teacher or a target network: most of it is near trained twins, or nears them."""
+    twins = defaultdict(list)
+    for each in trained:
+        twins[each.parameter.shape].append(stored(each))
+    twin_rows = {shape: samples.take(tensors) for shape, tensors in twins.items()}
+    following = 0
+    for holding, old, new in zip(moved, before, samples.take(map(stored, moved)), strict=True):
+        if (rows := twin_rows.get(holding.parameter.shape)) is not None:
+            likeness = torch.maximum(_cosines(rows, new), _cosines(rows - old, new - old))
+            following += size_of(holding) if likeness.max() > RESEMBLES else 0
+    return 2 * following > sum(map(size_of, moved))
+
+
+class Coverage:
+    def __init__(self) -> None:
+        self._samples: dict[Tensor, Tensor] = {}
+        self._with_gradient: set[Tensor] = set()
+        self._followers: set[Tensor] = set()
+
+    def watch(
+        self, structure: Structure, shared: Mapping[Tensor, Holding], names: set[str]
+    ) -> None:
+        """`names` are those that any rank of the island shares."""
+        covered = {
+            p for p, each in structure.parameters.items() if p in shared or each.names & names
+        }
+        self._trained = [each for p, each in structure.parameters.items() if p in covered]
+        bare = (h for root in structure.roots if not root.module for h in root.holdings.values())
+        self.others = [
+            *(each for p, each in structure.parameters.items() if p not in covered),
+            *(each for each in bare if each.parameter not in shared),
+        ]
+        rows = zip(self.others, samples.take(map(stored, self.others)), strict=True)
+        self._samples = {h.parameter: self._samples.get(h.parameter, row) for h, row in rows}
+        self._with_gradient &= self._samples.keys()
+        self._followers &= self._samples.keys()
+        self._unproven = [p for p in self._samples if p.requires_grad and p.is_leaf]
+
+    def see_gradients(self) -> None:
+        """After a backward pass. A teacher that was never frozen has none."""
+        if self._unproven and (seen := [p for p in self._unproven if p.grad is not None]):
+            self._with_gradient.update(seen)
+            self._unproven = [p for p in self._unproven if p not in self._with_gradient]
+
+    def resample(self, holdings: Sequence[Holding]) -> None:
+        rows = samples.take(map(stored, holdings))
+        self._samples.update(zip((each.parameter for each in holdings), rows, strict=True))
+
+    def look(self) -> Uncovered:
+        """What has moved since the last look."""
+        others = [each for each in self.others if each.parameter not in self._followers]
+        if not others:
+            return Uncovered()
+        before = torch.stack([self._samples[each.parameter] for each in others])
+        self.resample(others)
+        after = torch.stack([self._samples[each.parameter] for each in others])
+        moved = [row for row, differs in enumerate(samples.differ(before, after)) if differs]
+        rows = [row for row in moved if others[row].parameter not in self._with_gradient]
+        unexplained = [others[row] for row in rows]
+        if unexplained and _follow(unexplained, before[rows], self._trained):
+            self._followers.update(each.parameter for each in unexplained)
+            log.info(
+                "%s and %d more tensors follow the trained weights, as a teacher does, and stay "
+                "this island's own",
+                *(unexplained[0].name, len(unexplained) - 1),
+            )
+        found = Uncovered()
+        for holding in (others[row] for row in moved):
+            parameter = holding.parameter
+            if parameter in self._with_gradient or (
+                parameter.requires_grad and parameter not in self._followers
+            ):
+                found.trained.append(holding)
+            elif parameter not in self._followers and not holding.name.startswith(BARE_MARK):
+                found.rewritten.append(holding)
+        return found

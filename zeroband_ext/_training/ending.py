@@ -1,0 +1,82 @@
+"""When a run ends: at ZEROBAND_TOTAL_STEPS, or at the total that a training stack states."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from zeroband_ext._log import log
+from zeroband_ext._settings import Settings
+
+
+class Progress(NamedTuple):
+    """A training stack's own count."""
+
+    step: int  # The one being taken, from 1.
+    total: int
+    skip_to_end: Callable[[], None]  # Makes the stack save and stop as if it had taken them all.
+
+
+class Ending:
+    def __init__(self, settings: Settings) -> None:
+        self.finished = False
+        self.earlier_steps = 0  # Of this process, on models or trials that it has left behind.
+        self._given = settings.total_steps
+        self._progress: Progress | None = None
+        self._finished_at: Progress | None = None
+        self._idle_steps = 0
+        self._outlived = 0
+
+    @property
+    def total(self) -> int:
+        """0 if there is none."""
+        return self._given or (self._progress.total if self._progress else 0)
+
+    def follow(self, progress: Progress | None) -> None:
+        """Before each step. A stack that counts afresh has begun another stage of training."""
+        self._progress = progress if progress and self._given in (None, progress.total) else None
+        if self.finished and (ended := self._finished_at):
+            now = self._progress
+            if now is None or now.total != ended.total or now.step <= ended.step:
+                self.reopen()
+
+    def reopen(self) -> None:
+        self.finished, self._finished_at, self._idle_steps = False, None, 0
+
+    def reached(self, own_step: int, run_step: int) -> bool:
+        """A joiner's script may count from its own start or from the run's, so both are tried."""
+        if self._progress and self._progress.step >= self._progress.total:
+            return True
+        return self._given is not None and max(own_step, run_step) >= self._given
+
+    def counts_every_model(self, own_step: int) -> bool:
+        """True at the total of a script that counts the steps of all its models together."""
+        return self.earlier_steps > 0 and self.earlier_steps + own_step == self._given
+
+    def learn(self, end: int) -> None:
+        """`end` is the total at which the run's state is the final model, or 0."""
+        if end and end == self.total and not self.finished:
+            self.finished, self._finished_at = True, self._progress
+            log.info("the run has ended, at step %d; this island has its final model", end)
+            if self._progress and self._progress.step < end:
+                log.info("moving the trainer from its step %d to the end", self._progress.step)
+        elif end and end not in (self.total, self._outlived):
+            self._outlived = end
+            log.warning(
+                "another island has ended the run at step %d. This one has %s, so it trains on, "
+                "and will end with another model; give all islands one ZEROBAND_TOTAL_STEPS",
+                end,
+                f"a total of {self.total}" if self.total else "no total",
+            )
+
+    def stop_the_stack(self) -> None:
+        if self.finished and self._progress and self._progress.step < self._progress.total:
+            self._progress.skip_to_end()
+
+    def count_idle_step(self) -> None:
+        """One step too many is a common habit of scripts, and harmless."""
+        self._idle_steps += 1
+        if self._idle_steps <= 2 and self._finished_at is None:
+            (log.info if self._idle_steps == 1 else log.warning)(
+                "the run has ended, at step %d, so further optimizer steps leave the final model "
+                "as it is. To train for longer, raise ZEROBAND_TOTAL_STEPS at every island",
+                self.total,
+            )

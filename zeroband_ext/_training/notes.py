@@ -1,0 +1,20 @@
+"""What ranks tell the whole run with a round: a line of JSON each, unless it repeats another's."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from zeroband_ext._island import Json
+
+
+def notes_of(contributor: Json) -> list[Json]:
+    """Rank 0's comes first."""
+    return [json.loads(line) for line in (contributor["note"] or "{}").split("\n")]
+
+
+def said_by(contributor: Json, key: str) -> list[Any]:
+    return [note[key] for note in notes_of(contributor) if key in note]
+
+
+def said_in(outcome: Json, key: str) -> Iterator[Any]:
+    return (value for each in outcome["contributors"] for value in said_by(each, key))

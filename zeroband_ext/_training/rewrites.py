@@ -1,0 +1,98 @@
+"""Notices weights that the script changes between two steps, and tells a load from an edit.
+
+An edit, such as a clamp, counts as the island's progress. A load is a new start: it comes before
+the first round, or with a restored or new optimizer, or goes back to the first weights.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from zeroband_ext._log import log
+from zeroband_ext._training import samples
+from zeroband_ext._training.changes import Load, base_of
+from zeroband_ext._training.coverage import stored
+from zeroband_ext._training.holdings import Holding
+
+WATCHED_TENSORS = 8
+# Of the values, the part that an early rewrite must change by over a tenth to be a load.
+MOST = 0.75
+
+
+class Rewrites:
+    def __init__(self) -> None:
+        self._holdings: Sequence[Holding] = ()
+        self._watched: list[Holding] = []
+        self._versions: list[int] = []
+        self._first: Tensor | None = None
+        self._before_load: Tensor | None = None
+        self._optimizer_loaded = False
+        self._loaded_in_round = -2
+        self._edits = False
+
+    def watch(self, holdings: Sequence[Holding]) -> None:
+        self._holdings = holdings
+        watched = list(holdings[:: len(holdings) // WATCHED_TENSORS + 1])
+        if [id(h.parameter) for h in watched] != [id(h.parameter) for h in self._watched]:
+            self._watched, self._before_load = watched, None
+            self._first = self._sample() if self._first is None else torch.empty(0)
+        self.accept()
+
+    def _sample(self) -> Tensor:
+        return samples.take(map(stored, self._watched))
+
+    def accept(self) -> None:
+        """What an optimizer has written is no rewrite."""
+        self._versions = [each.parameter._version for each in self._watched]
+
+    def before_model_load(self) -> None:
+        if self._before_load is None:
+            self._before_load = self._sample()
+
+    def optimizer_loaded(self) -> None:
+        self._optimizer_loaded = True
+
+    def look(self, step: int, rounds: int, new_optimizer: bool) -> Load | None:
+        """Before a step. `rounds` are those that this process has held."""
+        before, self._before_load = self._before_load, None
+        restored, self._optimizer_loaded = new_optimizer or self._optimizer_loaded, False
+        versions = [each.parameter._version for each in self._watched]
+        if versions == self._versions and before is None:
+            return None
+        touched = sum(a != b for a, b in zip(versions, self._versions, strict=True))
+        self._versions = versions
+        # Each look waits for the device, so a script that edits at every step is left alone.
+        if self._edits and before is None and not restored:
+            return None
+        now = self._sample()
+        if before is not None and torch.equal(now, before):
+            return None  # Other weights were swapped in and out again, for an evaluation.
+        first = self._first if self._first is not None and self._first.shape == now.shape else None
+        back = first is not None and torch.equal(now, first)
+        far = first is not None and ((now - first).abs() > first.abs() / 10).float().mean() > MOST
+        wholesale = before is not None or 2 * touched > len(versions)
+        early = rounds == 0 and (before is not None or bool(far))
+        habit = rounds - self._loaded_in_round < 2 and not back
+        if not (wholesale and (early or back or restored)) or habit:
+            self._loaded_in_round = rounds if habit else self._loaded_in_round
+            self._warn_of_edit()
+            return None
+        self._loaded_in_round = rounds
+        (log.info if rounds == 0 else log.warning)(
+            "the script has rewritten the weights as a whole, after step %d. If every island does, "
+            "the run starts again from them at the next round, with fresh outer momentum",
+            step,
+        )
+        bases = {each.parameter: base_of(each.own()) for each in self._holdings}
+        return Load(bases, step, rounds == 0, back)
+
+    def _warn_of_edit(self) -> None:
+        # An optimizer with slow weights may swap them in for an evaluation.
+        if not self._edits and not any(each.slow for each in self._holdings):
+            log.warning(
+                "the script has rewritten weights between two steps. The change counts as this "
+                "island's progress, and goes to the whole run at the next round; to roll a run "
+                "back, restart it with a new ZEROBAND_RUN"
+            )
+        self._edits = True

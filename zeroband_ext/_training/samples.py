@@ -1,0 +1,57 @@
+"""A fixed sample of each tensor's values: enough to see it move, for microseconds a tensor."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from zeroband_ext._training.holdings import has_memory, is_encoded, stored_tensors
+
+VALUES = 32
+GOLDEN_RATIO = 0.6180339887498949
+TAKEN_AS_THEY_ARE = frozenset(
+    (
+        *(torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bool),
+        *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    )
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def positions_in(count: int, device: torch.device) -> Tensor:
+    """Spread evenly, and in step with no row length. A small tensor's values repeat."""
+    with torch.inference_mode(False):
+        if count <= VALUES:
+            return torch.tensor([i % count for i in range(VALUES)], device=device)
+        spread = [int(i * GOLDEN_RATIO % 1 * count) for i in range(VALUES)]
+        return torch.tensor(spread, device=device)
+
+
+def _readable(local: Tensor) -> Tensor | None:
+    if is_encoded(local):
+        local = max(stored_tensors(local), key=Tensor.numel, default=torch.empty(0))
+    if local.numel() == 0 or local.is_quantized or not has_memory(local):
+        return None
+    if local.dtype in TAKEN_AS_THEY_ARE:
+        return local
+    return local.reshape(-1).view(torch.uint8)
+
+
+def take(tensors: Iterable[Tensor]) -> Tensor:
+    """A float32 row on the host for each local tensor; zeros where there is nothing to read."""
+    listed = [_readable(each) for each in tensors]
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+    for row, local in enumerate(listed):
+        if local is not None:
+            positions = positions_in(local.numel(), local.device)
+            groups[local.device, local.dtype][row] = local.take(positions)
+    rows = torch.zeros(len(listed), VALUES, dtype=torch.float32, device="cpu")
+    for group in groups.values():  # One copy for each device, not one for each tensor.
+        rows[list(group)] = torch.stack(list(group.values())).cpu().float()
+    return rows.nan_to_num_()
+
+
+def differ(a: Tensor, b: Tensor) -> list[bool]:
+    return (a != b).any(1).tolist()

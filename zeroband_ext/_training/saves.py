@@ -1,0 +1,62 @@
+"""Tells the user when what the script saved last is not the shared model.
+
+A call of the model's `state_dict()` is taken for a save.
+"""
+
+from typing import NamedTuple
+
+from zeroband_ext._log import log, rank_log
+
+
+class Save(NamedTuple):
+    step: int
+    unshared: int  # Steps before it that no round had shared.
+    rewritten: str  # A tensor that had changed since the latest round, with no step in between.
+
+
+def _warn_of_rewrite(save: Save) -> None:
+    rank_log.warning(
+        "%s was changed after the last round and before the save at step %d, so what was saved "
+        "may not be the shared model. Save before loading other weights, such as the best ones",
+        save.rewritten,
+        save.step,
+    )
+
+
+class Saves:
+    def __init__(self) -> None:
+        self._last: Save | None = None
+        self._warned = False
+
+    def note(self, save: Save, finished: bool) -> None:
+        self._last = save
+        if finished and save.rewritten and not self._warned:
+            self._warned = True
+            _warn_of_rewrite(save)
+
+    def review(self, steps: int, unshared: int, total: int) -> None:
+        """At exit. A script may take one more step after its last save."""
+        last = self._last if self._last and self._last.step >= steps - 1 else None
+        if last and last.rewritten and not self._warned:
+            _warn_of_rewrite(last)
+        if last and last.step < steps:
+            if last.unshared:
+                log.warning(
+                    "the last save, at step %d, is this island's own model: its last %d steps had "
+                    "not been shared; set ZEROBAND_TOTAL_STEPS=%d",
+                    *(last.step, last.unshared, last.step),
+                )
+        elif unshared:
+            log.warning(
+                "the last %d steps were never shared, so the final weights are this island's own; "
+                "%s, or call zeroband_ext.sync() before the last save",
+                unshared,
+                f"train on to the total of {total}"
+                if total > steps + 1
+                else f"set ZEROBAND_TOTAL_STEPS={steps}",
+            )
+        elif last and last.unshared:
+            log.warning(
+                "the last save came before the last round, so it is this island's own model; "
+                "call zeroband_ext.sync() first"
+            )

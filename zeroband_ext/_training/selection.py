@@ -1,0 +1,98 @@
+"""Agrees among an island's ranks on which tensors of the structure go into rounds."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeroband_ext._ranks import Ranks
+from zeroband_ext._training.fingerprints import identify
+from zeroband_ext._training.holdings import EncodedHolding, Holding, has_memory, local_of
+from zeroband_ext._training.structure import Structure
+
+MOMENT = "the same optimizer step"
+
+
+@dataclass
+class Request:
+    structure: Structure
+    names: Collection[str]
+    # Modules with none of these are secondary: a second network, or else a probe or a trial copy.
+    primary: Collection[Tensor]
+    optimized: Collection[Tensor]
+
+
+@dataclass
+class Selection:
+    request: Request
+    shapes: dict[str, list[int]]  # Of the requested names that the island has, on any rank.
+    _optimized: set[str]
+
+    def holdings(self, names: Collection[str]) -> list[Holding]:
+        """A rank that has a parameter, but leaves its steps to another rank, does not share it."""
+        return [
+            each
+            for tensor, each in self.request.structure.holdings.items()
+            if any(name in names for name in each.names)
+            and (tensor in self.request.optimized or each.names.isdisjoint(self._optimized))
+        ]
+
+
+def check_shareable(holding: Holding) -> None:
+    parameter = holding.parameter
+    if not parameter.is_floating_point() or parameter.layout != torch.strided:
+        raise TypeError(
+            f"zeroband trains dense, real floating-point parameters, and {holding.name} is "
+            f"{parameter.dtype}, {parameter.layout}"
+        )
+    if parameter.is_meta:
+        raise TypeError(f"parameter {holding.name} is still on the meta device")
+    try:
+        readable = has_memory(holding.own())
+    except (RuntimeError, AssertionError, AttributeError):  # A subclass's operators may raise any.
+        if not isinstance(holding, EncodedHolding):
+            raise
+        readable = False
+    if not readable:
+        kind = type(local_of(parameter)).__name__
+        raise TypeError(f"the values of parameter {holding.name}, a {kind}, cannot be read")
+
+
+def _describe(request: Request) -> dict[str, Any]:
+    described: dict[str, Any] = {"primary": {}, "secondary": {}, "optimized": []}
+    family = []
+    for root in request.structure.roots:
+        primary = any(each in request.primary for each in root.holdings)
+        family += [each.name for each in root.parameters.values()] if primary else []
+        for tensor, holding in root.holdings.items():
+            shapes = {holding.name: None, **{piece.name: piece.shape for piece in holding.pieces}}
+            if shapes := {name: shape for name, shape in shapes.items() if name in request.names}:
+                check_shareable(holding)
+                described["primary" if primary else "secondary"].update(shapes)
+                described["optimized"] += shapes if tensor in request.optimized else ()
+    return {**described, "family": identify(family)}
+
+
+def _decide(ranks: Sequence[dict[str, Any]]) -> list[Any]:
+    # Where ranks have one model, what only some of them train beside it is those ranks' own.
+    alike = len({rank["family"] for rank in ranks}) == 1
+    private = alike and not all(rank["secondary"] for rank in ranks)
+    shapes: dict[str, Any] = {}
+    for rank in ranks:
+        for name, shape in {**({} if private else rank["secondary"]), **rank["primary"]}.items():
+            shapes[name] = shape or shapes.get(name)
+    return [shapes, sorted({name for rank in ranks for name in rank["optimized"]})]
+
+
+def select(ranks: Ranks, make_request: Callable[[], Request]) -> Selection:
+    """An error in any rank's request is raised on all of them."""
+    made: list[Request] = []
+
+    def describe() -> dict[str, Any]:
+        made.append(make_request())
+        return _describe(made[0])
+
+    shapes, optimized = ranks.agree(MOMENT, describe, _decide)
+    return Selection(made[0], shapes, set(optimized))

@@ -1,0 +1,256 @@
+"""Turns a script's calls of `optimizer.step()` into the steps of a trainer, in any mode."""
+
+import abc
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zeroband_ext._process import Presence
+from zeroband_ext._training.changes import base_of
+from zeroband_ext._training.ending import Progress
+from zeroband_ext._training.trainer import Trainer
+from zeroband_ext.dropin import calls, first_model, optimizer_state, optimizers, succession, turns
+from zeroband_ext.dropin.iterations import Iterations
+from zeroband_ext.dropin.turns import Turn
+
+# How long a rank whose gradients are all zeros waits to hear whether the others' are too.
+ZERO_GRADIENT_SECONDS = 5
+MAX_SHORT_MODELS = 3
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+T = TypeVar("T", bound=Trainer)
+
+
+class Hook(abc.ABC, Generic[T]):
+    def __init__(self, presence: Presence) -> None:
+        self.presence = presence
+        self.trainer: T | None = None
+        self.turn_count = 0
+        self.backward_passes = 0
+        self.stepping: int | None = None  # The id of the outermost optimizer that is in its step.
+        self.turn: Turn | None = None  # The one in progress, if it counts.
+        # Under DDP's join(), steps that some ranks have sat out. None while all ranks step.
+        self.uneven_steps: int | None = None
+        self._progress: Progress | None = None
+        self._turns = turns.Turns()
+        self._iterations = Iterations({})
+        self._succession = succession.Succession()
+        self._suspended: list[T] = []
+        self._outsiders: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._guest: weakref.ref[Optimizer] | None = None  # While it is in its step.
+        self._passes_at_turn = 0
+        self._empty_calls = 0
+        self._short_models = 0
+        self._undo: list[Callable[[], None]] = []
+
+    @abc.abstractmethod
+    def start_now(self) -> bool:
+        """For `sync()`. True if it has joined the run."""
+
+    @abc.abstractmethod
+    def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None: ...
+
+    @abc.abstractmethod
+    def after(self, optimizer: Optimizer) -> None: ...
+
+    @abc.abstractmethod
+    def _new_trainer(self) -> T: ...
+
+    @abc.abstractmethod
+    def _join(self, trainer: T, optimizer: Optimizer | None) -> None:
+        """With a trainer that has been prepared."""
+
+    def follow(self, progress: Progress | None) -> None:
+        self._progress = progress
+        if self.trainer is not None:
+            self.trainer.ending.follow(progress)
+
+    def see_nested(self, optimizer: Optimizer) -> None:
+        """An optimizer that steps within another's step has no turn of its own."""
+        if optimizer not in self._outsiders:
+            self._outsiders.add(optimizer)
+            self._iterations.drop(self._turns.key_of(optimizer))
+
+    def undo(self) -> None:
+        """Also before a step, in case the last one raised."""
+        while self._undo:
+            self._undo.pop()()
+
+    def _is_real(self, optimizer: Optimizer, has_closure: bool) -> bool:
+        """False for a call that only makes the optimizer's state, as before a checkpoint's load."""
+        tensors = optimizers.parameters_of(optimizer)
+        if self.trainer is not None:
+            return has_closure or not calls.has_zero_rates(optimizer) or calls.has_gradient(tensors)
+        ranks = self.presence.island.ranks
+        unfit = any(each.is_complex() for each in optimizers.parameters_of(optimizer))
+        if has_closure or unfit or calls.has_gradient(tensors):
+            return True
+        # This rank may only have been dealt the zeros of a real step.
+        self._empty_calls += 1
+        topic = f"empty/{self._empty_calls}"
+        all_empty = ranks.all_come(topic, ZERO_GRADIENT_SECONDS, unless="first step")
+        return not all_empty and ranks.announced("first step")
+
+    def _start(self, optimizer: Optimizer | None, steps: int = 0, stepped: bool = False) -> T:
+        """Begins with a model: the script's first, or its next, which has taken `steps` already."""
+        previous, island = self.trainer, self.presence.island
+        island.ranks.announce("first step")
+        if previous is not None:
+            self._leave(previous)
+        earlier = {each for old in self._suspended for each in old.holdings}
+        candidates = [
+            each
+            for each in optimizers.live()
+            if each is optimizer
+            or (
+                each not in self._outsiders
+                and earlier.isdisjoint(optimizers.all_parameters_of(each))
+                and not (previous and each in previous.changes.guests and not steps)
+            )
+        ]
+        loaded = optimizer_state.loaded()
+        structure, holdings = first_model.choose(island.ranks, candidates, optimizer, loaded)
+        trainer = self._new_trainer()
+        if previous is not None:
+            trainer.succeed(previous, steps)
+        trainer.ending.follow(self._progress)
+        trainer.prepare(structure, holdings, loaded, check_weights=not (steps or stepped))
+        optimizer_state.forget_loaded()
+        if previous is not None:
+            trainer.continue_lineage(previous, steps)
+        self._switch_to(trainer, optimizer)
+        return trainer
+
+    def _leave(self, trainer: T) -> None:
+        """A model that still has its optimizer may go on later, so its state is kept."""
+        trainer.land()
+        self._suspended = [old for old in self._suspended if succession.is_optimized(old)]
+        if succession.is_optimized(trainer):
+            self._suspended.append(trainer)
+            return
+        self._short_models = self._short_models + 1 if trainer.rounds == 0 else 0
+        if self._short_models >= MAX_SHORT_MODELS and trainer.structure.abandoned:
+            self.presence.island.fault(
+                f"the optimizer of {next(iter(trainer.holdings.values())).name} is replaced, with "
+                "its model, before any round, again and again. If those are copies of one model "
+                "that the script updates by hand, give that model to zeroband_ext.DiLoCo"
+            )
+        if not trainer.structure.abandoned:
+            trainer.sync()
+        trainer.review_saves()
+
+    def _switch_to(self, trainer: T, optimizer: Optimizer | None) -> None:
+        self.trainer = self.presence.trainer = trainer
+        self._turns.forget()
+        self._succession.reset()
+        self._join(trainer, optimizer)
+        known = trainer.structure.holdings
+        awaited = {
+            self._turns.key_of(each): {
+                id(p) for p in optimizers.all_parameters_of(each) if p in known
+            }
+            for each in optimizers.live()
+            if each not in self._outsiders or each is optimizer
+        }
+        if optimizer is not None:  # DeepSpeed shows a partition only during its turn.
+            shown = {each for ids in awaited.values() for each in ids}
+            masters = {id(each) for each in trainer.structure.masters.spans if each in known}
+            awaited[self._turns.key_of(optimizer)] |= masters - shown
+        self._iterations = Iterations(awaited)
+
+    def _resume(self, trainer: T, previous: T, optimizer: Optimizer) -> None:
+        self._suspended.remove(trainer)
+        self._leave(previous)
+        trainer.succeed(previous, trainer.tally.steps)
+        trainer.rebuild(trainer.structure, list(trainer.holdings.values()), {}, ())
+        trainer.continue_lineage(previous, 0)
+        trainer.ending.follow(self._progress)
+        self._switch_to(trainer, optimizer)
+
+    def _turn_of(
+        self, optimizer: Optimizer, has_closure: bool, stepped: bool = False
+    ) -> Turn | None:
+        """Before a call. None unless it trains the model; it may begin the model, or the next."""
+        if not (stepped or self._is_real(optimizer, has_closure)):
+            return None
+        trainer = self.trainer
+        if trainer is None:
+            optimizers.note(optimizer)
+            if optimizer in self._outsiders or first_model.is_beside_the_model(optimizer):
+                self._outsiders.add(optimizer)
+                return None
+            trainer = self._start(optimizer, stepped=stepped)
+        is_new = not self._turns.knows(optimizer)
+        turn = self._turns.of(optimizer)
+        if turn.version != trainer.version:
+            turns.sort(turn, trainer)
+        if not turn.ids:
+            turn.is_new = False
+            return (
+                self._turn_of(optimizer, True) if self._moves_on(optimizer, turn, trainer) else None
+            )
+        self.turn_count += 1
+        self._succession.reset()
+        if turn.is_new:
+            optimizers.note(optimizer)
+            self._iterations.meet(turn.key, turn.ids, self._turns.live_keys(), is_new)
+            self._meet(trainer, optimizer, is_new)
+            turn.is_new = False
+        return turn
+
+    def _meet(self, trainer: T, optimizer: Optimizer, is_new: bool) -> None:
+        """At the first turn of each kind."""
+
+    def _moves_on(self, optimizer: Optimizer, turn: Turn, trainer: T) -> bool:
+        """For an optimizer with nothing of the model. True if it has brought another model."""
+        if not turn.tensors:
+            return False
+        for old in self._suspended:
+            if any(each in old.structure.holdings for each in turn.tensors):
+                self._resume(old, trainer, optimizer)
+                return True
+        if self._succession.before(optimizer, turn.tensors, trainer):
+            self._start(optimizer)
+            return True
+        trainer.changes.visit(optimizer, turn.tensors, trainer.tally.steps)
+        self._guest = weakref.ref(optimizer)
+        self.turn_count += self._succession.unshared_steps > 0
+        return False
+
+    def _after_guest(self, optimizer: Optimizer) -> None:
+        guest, self._guest = self._guest, None
+        if self.trainer is not None and guest is not None and guest() is optimizer:
+            if steps := self._succession.after(optimizer, self.trainer):
+                self._start(optimizer, steps)
+            elif self._iterations.drop(self._turns.key_of(optimizer)):
+                self._iterations.close()
+                self._end_iteration(self.trainer)
+
+    def _note_thawed(self, turn: Turn, trainer: T) -> None:
+        """Keeps the values of a tensor from before its first step."""
+        thawed = [each for each in turn.unshared if each.grad is not None]
+        self._keep_bases(thawed, turn, trainer)
+
+    @staticmethod
+    def _keep_bases(tensors: Sequence[Tensor], turn: Turn, trainer: T) -> None:
+        if tensors:
+            bases, known = trainer.changes.bases, trainer.structure.holdings
+            bases.update({t: base_of(known[t].own()) for t in tensors if t not in bases})
+            turn.unshared = [each for each in turn.unshared if each not in bases]
+
+    def _ends_iteration(self, turn: Turn) -> bool:
+        same_gradients = 0 < self.backward_passes == self._passes_at_turn
+        self._passes_at_turn = self.backward_passes
+        return self._iterations.ends_after(turn.key, turn.ids, same_gradients)
+
+    @abc.abstractmethod
+    def _end_iteration(self, trainer: T) -> None: ...
+
+    def review(self) -> None:
+        """At exit."""
+        self._succession.review()
+        for trainer in self._suspended:
+            trainer.review_saves()

@@ -1,0 +1,36 @@
+"""Tells the trainer when the script saves or loads the model's weights.
+
+The class is patched, because a hook on the module would be pickled with it.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from zeroband_ext import _compat, _process
+from zeroband_ext._training.diloco import DiLoCoTrainer
+from zeroband_ext.dropin.patching import Function
+
+
+def install() -> None:
+    _compat.install("model_state", {"state_dict": _state_dict, "load_state_dict": _load_state_dict})
+
+
+def _trainer_of(module: nn.Module) -> DiLoCoTrainer | None:
+    presence = _process.presence
+    trainer = presence.trainer if presence and not presence.ended else None
+    ours = isinstance(trainer, DiLoCoTrainer) and trainer.joined
+    return trainer if ours and trainer.structure.has_module(module) else None  # type: ignore[return-value,union-attr]
+
+
+def _state_dict(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    outermost = not args and kwargs.get("destination") is None
+    if outermost and (trainer := _trainer_of(module)):
+        trainer.see_save()
+    return original(module, *args, **kwargs)
+
+
+def _load_state_dict(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if trainer := _trainer_of(module):
+        trainer.rewrites.before_model_load()
+    return original(module, *args, **kwargs)

@@ -1,0 +1,105 @@
+"""The audit of weights that move while no step is counted, as under updates made by hand.
+
+No optimizer hook runs then, so it counts backward passes instead.
+"""
+
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+
+from zeroband_ext import _compat
+from zeroband_ext._log import log
+from zeroband_ext._process import Presence
+from zeroband_ext._training import models, samples
+from zeroband_ext._training.holdings import local_of
+from zeroband_ext.dropin import calls
+from zeroband_ext.dropin.hook import Hook
+from zeroband_ext.dropin.patching import Function
+
+FEWEST_PASSES = 4
+PASSES_IF_TIMED = 30
+UNCOUNTED = (
+    "{name} is being trained, but no optimizer step has been seen in {passes} backward passes, "
+    "so no round is held and this island trains alone. {remedy}"
+)
+USE_THE_CLASS = (
+    "For updates made by hand, by a functional optimizer or in a CUDA graph, make a "
+    "zeroband_ext.DiLoCo(model) and call its step() after each"
+)
+
+
+class Watch:
+    def __init__(self, presence: Presence, hook: Hook[Any]) -> None:
+        self._presence, self._hook = presence, hook
+        self._interval = max(
+            presence.island.settings.sync_every.steps or PASSES_IF_TIMED, FEWEST_PASSES
+        )
+        self._steps: tuple[int, int] = (0, 0)
+        self._passes = 0
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._sample: dict[tuple[int, str], Tensor] = {}
+
+    def after_backward(self) -> None:
+        presence, hook, trainer = self._presence, self._hook, self._presence.trainer
+        hook.backward_passes += 1
+        if trainer is not None:
+            trainer.coverage.see_gradients()
+        steps = hook.turn_count, trainer.tally.steps if trainer else 0
+        # LBFGS moves the weights between the passes of one step.
+        if steps != self._steps or hook.stepping is not None:
+            self._steps, self._passes, self._sample = steps, 0, {}
+        self._passes += 1
+        # A script that calls global_group() may well average its gradients itself.
+        if (
+            self._passes % self._interval
+            or presence.caller
+            or (trainer and trainer.ending.finished)
+        ):
+            return
+        before, self._sample = self._sample, self._take()
+        moved = (key for key, row in self._sample.items() if not before.get(key, row).equal(row))
+        if (key := next(moved, None)) is not None:
+            self._interval *= 2
+            remedy = "Call the DiLoCo's step() after each" if presence.explicit else USE_THE_CLASS
+            presence.island.fault(UNCOUNTED.format(name=key[1], passes=self._passes, remedy=remedy))
+        elif before:
+            self._interval *= 2  # It only accumulates gradients. Look less often.
+
+    def _take(self) -> dict[tuple[int, str], Tensor]:
+        trainer = self._presence.trainer
+        roots = trainer.structure.modules if trainer else []
+        if not roots or not self._presence.explicit:
+            roots = models.outermost(models.live_instances(nn.Module))
+        named = {
+            (id(parameter), name): local_of(parameter)
+            for root in roots
+            for parameter, name in models.names_in(root).items()
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+        }
+        return dict(zip(named, samples.take(named.values()), strict=True))
+
+    def review(self) -> None:
+        """At exit, for a loop that made no call of `backward` either."""
+        presence = self._presence
+        if presence.trainer is None and presence.caller is None and self._hook.backward_passes:
+            log.warning(
+                "no optimizer step was seen, so this island shared nothing. %s", USE_THE_CLASS
+            )
+
+
+_watch: Watch | None = None
+
+
+def install(presence: Presence, hook: Hook[Any]) -> Watch:
+    global _watch
+    _watch = Watch(presence, hook)
+    _compat.install("backward", {"backward": _backward})
+    return _watch
+
+
+def _backward(original: Function, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if _watch is not None and not _watch._presence.ended and calls.backward_pass() is None:
+        _watch.after_backward()
+    return result
