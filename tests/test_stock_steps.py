@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from tests.support import layouts, reference, toy
+import zeroband_ext
+from tests.support import layouts, linear, reference, toy
 from tests.support.cluster import RankError, together
 from tests.support.script import Script
 
@@ -241,3 +242,107 @@ def test_a_complex_parameter_is_refused_by_name(cluster):
 
     with pytest.raises(RankError, match=r"weight is torch\.complex64"):
         cluster.island("a", 2).do(train)
+
+
+@pytest.mark.parametrize("gradients", ["none", "zeros"])
+def test_a_call_without_a_real_gradient_joins_nothing_whatever_it_is_called(cluster, gradients):
+    def train(script):
+        script.build(layouts.ddp, seed=7)
+        for each in script.model.parameters() if gradients == "zeros" else ():
+            each.grad = torch.zeros_like(each)
+        script.optimizer.step()
+        script.model.module.load_state_dict(toy.model().state_dict())
+        return script.train(6)
+
+    assert_two_rounds(cluster, train, ranks=2)
+
+
+def test_a_first_step_counts_on_a_rank_that_was_dealt_only_zeros(cluster):
+    def train(script):
+        model = linear.Model(sizes={f"stage{script.rank}": (3,)})
+        optimizer = linear.sgd(model.parameters())
+        for step in range(3):
+            (model(script.name, step) * (step > 0 or script.rank == 1)).backward()
+            optimizer.step()
+        return script.status().round
+
+    assert cluster.island("a", 2, min_islands=1).start(train).of_each_rank() == [1, 1]
+
+
+def test_an_island_that_takes_other_weights_keeps_its_gradients_for_the_script(cluster):
+    def train(script):
+        script.build(seed=ord(script.name))
+        script.backward()
+        script.optimizer.step()
+        return all(each.grad.any() for each in script.model.parameters())
+
+    assert together(cluster.islands("ab"), train) == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks", "mode"),
+    [(layouts.plain, 1, "diloco"), (layouts.fsdp2, 2, "diloco"), (layouts.plain, 1, "ddp")],
+)
+def test_an_optimizer_for_each_parameter_that_steps_in_the_backward_pass(
+    cluster, layout, ranks, mode
+):
+    def train(script):
+        script.build(layout)
+        script.optimizer = None
+        steppers = {each: toy.sgd([each]) for each in script.model.parameters()}
+        for each in steppers:
+            each.register_post_accumulate_grad_hook(
+                lambda p: steppers[p].step() or steppers[p].zero_grad()
+            )
+        for step in range(6):
+            script.backward(step)
+        return script.weights(), script.status().global_step
+
+    (a, steps), (b, _) = together(cluster.islands("ab", ranks, mode=mode), train)
+    toy.assert_identical(a, b)
+    assert steps == 6
+    if mode == "ddp":
+        toy.assert_close(a, reference.data_parallel(["ab"] * 6, toy.sgd))
+    elif ranks == 1:
+        toy.assert_close(a, reference.diloco(["ab"] * 2))
+
+
+def test_an_optimizers_own_hook_sees_the_weights_after_the_round(cluster):
+    def train(script):
+        script.build()
+        seen = []
+        script.optimizer.register_step_post_hook(
+            lambda *_: seen.append(toy.weights_of(script.model))
+        )
+        script.train(6)
+        return seen[-1]
+
+    assert_two_rounds(cluster, train)
+
+
+def test_ranks_with_uneven_inputs_under_join(cluster):
+    def train(script):
+        script.build(layouts.ddp)
+        for _ in range(2):
+            with script.model.join():
+                for _ in range(2 + 4 * script.rank):
+                    script.step()
+        return script.weights(), script.status().global_step
+
+    pending = [island.start(train) for island in cluster.islands("ab", 2)]
+    results = [result for each in pending for result in each.of_each_rank()]
+    toy.assert_identical(*(weights for weights, _ in results))
+    assert [steps for _, steps in results] == [12] * 4
+
+
+def test_a_step_in_a_cuda_graph_is_refused_by_name_and_the_recipe_works(cluster):
+    def capture(script, explicit):
+        script.build()
+        outer = zeroband_ext.DiLoCo(script.model) if explicit else None
+        torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: True
+        script.step()
+        return outer is not None
+
+    with pytest.raises(RankError, match=r"captured in a CUDA graph.*DiLoCo\(model\)"):
+        cluster.island("a", min_islands=1).do(capture, explicit=False)
+    assert cluster.island("b", min_islands=1).do(capture, explicit=True)

@@ -1,0 +1,300 @@
+"""The audit stops what would be silently wrong, mends what it can, and lets right scripts go on."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import layouts, linear, toy
+from tests.support.cluster import RankError, together
+from tests.support.script import Script
+from zeroband_ext import _process
+
+
+class HiddenMasters(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.arrays = {id(p): p.detach().numpy().copy() for p in self.param_groups[0]["params"]}
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"]:
+            self.arrays[id(each)] -= linear.LR * each.grad.numpy()
+            each.copy_(torch.from_numpy(self.arrays[id(each)]))
+
+
+def undo_in_the_optimizer(script):
+    model = linear.Model()
+    optimizer = HiddenMasters(model.parameters())
+    for script.steps in range(12):
+        linear.train(model, optimizer, script.name, range(script.steps, script.steps + 1))
+
+
+def undo_in_the_script(script):
+    model = linear.Model()
+    optimizer, truth = linear.sgd(model.parameters()), linear.weights_of(model)
+    for script.steps in range(12):
+        model(script.name, script.steps).backward()
+        optimizer.step()
+        for name, each in model.named_parameters():
+            each.data.copy_(truth[name].sub_(each.grad, alpha=linear.LR))
+        optimizer.zero_grad()
+
+
+def never_copy_one_master_back(script):
+    """The masters are transposed and scaled, so they match no parameter."""
+    model = linear.Model()
+    masters = {name: 2 * each.detach().t().clone() for name, each in model.named_parameters()}
+    optimizer = linear.sgd([masters["first"], masters["second"]])
+    for script.steps in range(12):
+        model(script.name, script.steps).backward()
+        for name, each in model.named_parameters():
+            masters[name].grad = each.grad.t()
+        optimizer.step()
+        masters["third"].sub_(masters["third"].grad, alpha=linear.LR)
+        for name, each in model.named_parameters():
+            each.data.copy_(masters[name].t() / 2)
+        model.zero_grad()
+
+
+def update_by_hand(script):
+    model = linear.Model()
+    for script.steps in range(12):
+        model(script.name, script.steps).backward()
+        for each in model.parameters():
+            each.data -= linear.LR * each.grad
+        model.zero_grad()
+
+
+WRONG = {
+    undo_in_the_optimizer: r"change to (first|second|third) was undone.*optimizer\.state",
+    undo_in_the_script: r"change to (first|second|third) was undone",
+    never_copy_one_master_back: r"third differs between this island and [ab] just after a round",
+    update_by_hand: r"first is being trained, but no optimizer step.*DiLoCo\(model\)",
+}
+
+
+@pytest.mark.parametrize("script", WRONG)
+def test_a_wrong_script_stops_within_two_rounds_or_warns_if_told_to(cluster, script):
+    islands = cluster.islands("ab", sync_every=4)
+    for pending in [island.start(script) for island in islands]:
+        with pytest.raises(RankError, match=WRONG[script] + ".*ZEROBAND_CHECK=warn"):
+            pending.result()
+    assert all(steps <= 9 for steps in together(islands, lambda script: script.steps))
+    cluster.kill_all()
+    islands = cluster.islands("ab", sync_every=4, check="warn")
+    together(islands, script)
+    assert all(island.await_log("WARNING.*" + WRONG[script]) for island in islands)
+
+
+def test_a_replica_whose_anchor_is_corrupt_stops_its_own_island(cluster):
+    a, b = islands = cluster.island("a"), cluster.island("b", 2)
+    together(islands, Script.build, layouts.ddp)
+    together(islands, Script.train, 3)
+
+    def corrupt(script):
+        """The only chunk is rank 0's to send, so no digest of the state covers rank 1's."""
+        if script.rank == 1:
+            _process.presence.trainer._anchor[-84:] += 1
+
+    b.do(corrupt)
+    training = a.start(Script.train, 9)
+    with pytest.raises(RankError, match="differs between the ranks of this island"):
+        b.do(Script.train, 6)
+    training.result()
+
+
+def test_unmatched_masters_that_are_all_copied_back_go_on(cluster):
+    def train(script):
+        model = linear.Model()
+        masters = {name: -each.detach().t().clone() for name, each in model.named_parameters()}
+        optimizer = linear.sgd(masters.values())
+        for step in range(9):
+            model(script.name, step).backward()
+            for name, each in model.named_parameters():
+                masters[name].grad = -each.grad.t()
+            optimizer.step()
+            for name, each in model.named_parameters():
+                each.data.copy_(-masters[name].t())
+            model.zero_grad()
+        return linear.weights_of(model)
+
+    toy.assert_close(together(cluster.islands("ab"), train), [linear.after(3)] * 2, 1e-4)
+
+
+def test_a_parameter_that_is_updated_by_hand_beside_an_optimizer_joins_the_rounds(cluster):
+    def train(script):
+        model = linear.Model()
+        optimizer = linear.sgd([model.first, model.second])
+        for step in range(9):
+            model(script.name, step).backward()
+            model.third.data -= linear.LR * model.third.grad
+            optimizer.step()
+            model.zero_grad()
+        return linear.weights_of(model)
+
+    a, b = together(cluster.islands("ab"), train)
+    toy.assert_identical(a, b)
+    toy.assert_close(a["first"], linear.after(3)["first"], 1e-4)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("rate", [0.1, 1], ids=["teacher", "target network"])
+def test_weights_that_follow_the_trained_ones_are_left_alone(cluster, frozen, rate):
+    def train(script):
+        both = nn.ModuleDict({"student": linear.Model()})
+        both["teacher"] = copy.deepcopy(both.student).requires_grad_(not frozen)
+        optimizer, average = linear.sgd(both.student.parameters()), linear.weights_of(both.teacher)
+        for step in range(9):
+            weights = linear.train(both.student, optimizer, script.name, range(step, step + 1))
+            for name, each in both.teacher.named_parameters() if rate < 1 or step % 4 == 0 else ():
+                each.data.lerp_(weights[name], rate)
+                average[name].lerp_(weights[name], rate)
+        toy.assert_identical(linear.weights_of(both.teacher), average)
+        return weights
+
+    islands = cluster.islands("ab")
+    for weights in together(islands, train):
+        toy.assert_close(weights, linear.after(3), 1e-4)
+    assert not any(island.warnings for island in islands)
+
+
+class Sign(torch.optim.Optimizer):
+    """Near the optimum its steps are as large as a round's change, and point back."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"]:
+            each.sub_(each.grad.sign(), alpha=0.05)
+
+
+class Plain(Sign):
+    """Each step goes halfway to the optimum of the island's own batch."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"]:
+            each.sub_(each.grad, alpha=1 / 16)
+
+
+def clamp(model):
+    for each in model.parameters():
+        each.clamp_(-0.1, 0.1)
+
+
+def normalise(model):
+    for each in model.parameters():
+        each /= each.norm()
+
+
+def prune(model):
+    for each in model.parameters():
+        each.view(-1)[::2] = 0
+
+
+def add_noise(model):
+    for each in model.parameters():
+        each += (
+            torch.randn(each.shape, generator=torch.Generator().manual_seed(id(model) % 99)) / 50
+        )
+
+
+@pytest.mark.parametrize("period", [1, 4])
+def test_edits_and_restless_optimizers_go_on(cluster, period):
+    def train(script, edit, make):
+        model = linear.Model()
+        optimizer = make(model.parameters())
+        for step in range(60):
+            decay = sum(each.square().sum() for each in model.parameters())
+            (model(script.name, step) + 4 * decay).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            weights = linear.weights_of(model)
+            with torch.no_grad():
+                edit(model)
+        return weights
+
+    islands = cluster.islands("ab", sync_every=period)
+    for edit in (clamp, normalise, prune, add_noise, id):
+        for make in (linear.sgd, Sign, Plain):
+            toy.assert_identical(*together(islands, train, edit, make))
+
+
+def test_a_frozen_weight_that_an_adapter_is_merged_into_becomes_the_mean(cluster):
+    def train(script):
+        model = linear.Model()
+        model.first.requires_grad_(False)
+        optimizer = linear.sgd([model.second, model.third])
+        linear.train(model, optimizer, script.name, 4)
+        model.first += linear.noise(script.name, shape=(6, 8))
+        return linear.train(model, optimizer, script.name, range(4, 6))
+
+    merged = sum(linear.noise(name, shape=(6, 8)) for name in "ab") / 2
+    expected = linear.after(2) | {"first": linear.Model().first.detach() + merged}
+    a, b = together(cluster.islands("ab"), train)
+    toy.assert_identical(a, b)
+    toy.assert_close(a, expected, 1e-4)
+
+
+def with_buffers(script):
+    model = linear.Model()
+    model.register_buffer("projection", linear.noise(script.name, shape=(3, 2)))
+    model.register_buffer("order", torch.tensor([2**40 + ord(script.name), 1]))
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    model.register_buffer("table", torch.zeros(5000))
+    model.register_buffer("scratch", torch.tensor(float(ord(script.name))), persistent=False)
+    script.model, script.optimizer = model, linear.sgd(model.parameters())
+
+
+def move_buffers(script, steps):
+    for step in range(steps):
+        script.model.table = script.model.table.clone()
+        script.model.table[17] += ord(script.name) + script.rank
+        linear.train(script.model, script.optimizer, script.name, range(step, step + 1))
+    return dict(script.model.named_buffers())
+
+
+def test_local_buffers_that_differ_are_named_once(cluster):
+    islands = cluster.islands("ab")
+    together(islands, with_buffers)
+    together(islands, move_buffers, 6)
+    (warning,) = islands[0].warnings
+    assert ": order, projection, table. " in warning and "ZEROBAND_BUFFERS=shared" in warning
+
+
+@pytest.mark.parametrize("settings", [{}, {"overlap": 1, "total_steps": 6}, {"mode": "ddp"}])
+def test_shared_buffers_start_equal_and_are_averaged_with_no_momentum(cluster, settings):
+    islands = cluster.islands("ab", buffers="shared", **settings)
+    together(islands, with_buffers)
+    a, b = together(islands, move_buffers, 6)
+    assert (a.pop("scratch"), b.pop("scratch")) == (97, 98)
+    toy.assert_identical(a, b)
+    toy.assert_identical(a["projection"], linear.noise("a", shape=(3, 2)))
+    assert a["order"].tolist() == [2**40 + 97, 1] and a["mask"].tolist() == [0, -torch.inf]
+    assert a["table"][17] == 97 + 5 * 97.5  # The first step's is a's, as the start.
+    assert not any(island.warnings for island in islands)
+
+
+def test_a_joiner_of_another_shape_gets_the_shared_buffers(cluster):
+    def build(script, layout, seed):
+        def with_norm(model):
+            model.head = nn.Sequential(nn.BatchNorm1d(2), model.head)
+            model.register_buffer("fixed", linear.noise(seed, shape=(4,)))
+            return layout(model)
+
+        script.join(with_norm, seed=seed)
+
+    cluster.settings["buffers"] = "shared"
+    a = cluster.island("a", min_islands=1)
+    a.start(build, layouts.plain, 0)
+    a.do(Script.rounds)
+    b = cluster.island("b", 2)
+    b.start(build, layouts.fsdp2, 1)
+    last = a.do(Script.until_joined_by, "b") + 1
+    first, second = together([a, b], Script.rounds_until, last)
+    toy.assert_identical(first, second)
+    toy.assert_identical(first["fixed"], linear.noise(0, shape=(4,)))
