@@ -1,35 +1,74 @@
-"""What the optimizer hooks add to a step between rounds."""
+"""What the optimizer hooks add to a step between rounds, and what the audit adds to a round."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 import zeroband_ext
 from benchmarks import harness
 from benchmarks.harness import Row
+from zeroband_ext import _process
 
 TENSORS = 500
 STEPS = 5000
+ROUNDS = 50
 
 
 class Idle(torch.optim.Optimizer):
-    """A real optimizer's own time would drown the hooks'."""
+    """A real optimizer's own time would drown the hooks'. Unknown to zeroband, it costs most."""
 
     def step(self, closure: None = None) -> None:
         self.state["ready"] = {}
 
 
+def _audit_seconds(step: Callable[[], None]) -> float:
+    """For each round: the look at the modules before it, and the samples around and after it."""
+    trainer: Any = _process.presence and _process.presence.trainer
+    spent: Counter[str] = Counter()
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            began = time.perf_counter()
+            result = function(*args)
+            spent["audit"] += time.perf_counter() - began  # type: ignore[assignment]
+            return result
+
+        return call
+
+    trainer._look_around = timed(trainer._look_around)
+    for name in ("before_write", "after_write", "step_begins", "step_ends", "compare"):
+        setattr(trainer.audit, name, timed(getattr(trainer.audit, name)))
+    seconds = []
+    for _ in range(ROUNDS):
+        zeroband_ext.sync()
+        step()
+        step()
+        seconds.append(spent.pop("audit"))
+    return statistics.median(seconds)
+
+
 def _island(index: int, coordinator: str) -> Row:
-    model = torch.nn.ParameterList(torch.zeros(64) for _ in range(TENSORS))
-    optimizer = Idle(model.parameters(), {})
+    model = torch.nn.ParameterList(torch.randn(64) for _ in range(TENSORS))
+    for parameter in model:
+        parameter.grad = torch.randn(64)
+    optimizer = Idle(model.parameters(), {"lr": 0.1})
     bare = harness.median_seconds(optimizer.step, STEPS)
     harness.join(coordinator=coordinator, min_islands=1, sync_every=10 * STEPS, log="error")
     hooked = harness.median_seconds(optimizer.step, STEPS)
     if zeroband_ext.status().global_step < STEPS:
         raise RuntimeError("the hooks have not counted the steps")
+    audit = _audit_seconds(optimizer.step)
     return {
         "tensors": TENSORS,
         "step without hooks, us": bare * 1e6,
         "with, us": hooked * 1e6,
         "added, us": (hooked - bare) * 1e6,
+        "audit, ms a round": audit * 1e3,
+        "audit, us a tensor": audit * 1e6 / TENSORS,
     }
 
 

@@ -15,7 +15,7 @@ RUNTIME = "deepspeed.runtime"
 
 def shard_of(parameter: Tensor) -> Tensor | None:
     """Under ZeRO-3 a parameter is empty between uses, and this holds the rank's values."""
-    return getattr(parameter, "ds_tensor", None)
+    return vars(parameter).get("ds_tensor")
 
 
 def _slice_of(parameter: Tensor, begin: int, count: int) -> Tensor:

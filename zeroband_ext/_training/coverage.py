@@ -11,7 +11,7 @@ from torch import Tensor
 from zeroband_ext._log import log
 from zeroband_ext._stacks import deepspeed
 from zeroband_ext._training import samples
-from zeroband_ext._training.holdings import EncodedHolding, Holding, local_of
+from zeroband_ext._training.holdings import PLAIN, EncodedHolding, Holding, local_of
 from zeroband_ext._training.structure import BARE_MARK, Structure
 
 # Of a cosine between samples.
@@ -22,6 +22,8 @@ def stored(holding: Holding) -> Tensor:
     """The values as the module or optimizer has them now, whatever copies were found."""
     if (shard := deepspeed.shard_of(holding.parameter)) is not None:
         return shard.data
+    if type(holding) is Holding and type(holding.parameter) in PLAIN:
+        return holding.parameter
     return local_of(holding.parameter) if isinstance(holding, EncodedHolding) else holding.own()
 
 

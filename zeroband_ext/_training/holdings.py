@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 Extents = tuple[int, ...]
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def is_wrapper(tensor: Tensor) -> bool:
     """True for a subclass that has no memory of its own, so that its address means nothing."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    kind = type(tensor)
+    return kind not in PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def inner_tensors(tensor: Any) -> list[Tensor]:
@@ -55,8 +57,10 @@ def stored_tensors(local: Tensor) -> list[Tensor]:
 
 def local_of(tensor: Any) -> Tensor:
     """This rank's values, without any wrapper that holds them as they are."""
-    local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    if type(local) in (Tensor, torch.nn.Parameter):
+    local: Tensor = tensor
+    if type(tensor) not in PLAIN and is_dtensor(tensor):
+        local = tensor._local_tensor
+    if type(local) in PLAIN:
         return local.data  # Its own version counter: the script's shows only the script's writes.
     if not is_wrapper(local):
         return local.as_subclass(Tensor).data
@@ -74,10 +78,13 @@ def has_memory(local: Tensor) -> bool:
     """False on the meta device, and once a library has freed the storage under the tensor."""
     if local.is_meta or local.layout != torch.strided:
         return False
-    if is_wrapper(local) or local.numel() == 0:
+    size = local.nbytes
+    if size == 0 or is_wrapper(local):
         return True
-    reach = sum((size - 1) * step for size, step in zip(local.shape, local.stride(), strict=True))
-    return (local.storage_offset() + reach + 1) * local.itemsize <= local.untyped_storage().nbytes()
+    if not local.is_contiguous():
+        steps = zip(local.shape, local.stride(), strict=True)
+        size = (1 + sum((extent - 1) * step for extent, step in steps)) * local.itemsize
+    return size + local.storage_offset() * local.itemsize <= local.untyped_storage().nbytes()
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from zeroband_ext._training.holdings import has_memory, is_encoded, stored_tensors
+from zeroband_ext._training.holdings import PLAIN, has_memory, is_encoded, stored_tensors
 
 VALUES = 32
 GOLDEN_RATIO = 0.6180339887498949
@@ -30,26 +30,27 @@ def positions_in(count: int, device: torch.device) -> Tensor:
 
 
 def _readable(local: Tensor) -> Tensor | None:
-    if is_encoded(local):
+    if type(local) not in PLAIN and is_encoded(local):
         local = max(stored_tensors(local), key=Tensor.numel, default=torch.empty(0))
-    if local.numel() == 0 or local.is_quantized or not has_memory(local):
+    if not has_memory(local):
         return None
     if local.dtype in TAKEN_AS_THEY_ARE:
         return local
-    return local.reshape(-1).view(torch.uint8)
+    return None if local.is_quantized else local.reshape(-1).view(torch.uint8)
 
 
+@torch.no_grad()
 def take(tensors: Iterable[Tensor]) -> Tensor:
     """A float32 row on the host for each local tensor; zeros where there is nothing to read."""
     listed = [_readable(each) for each in tensors]
     groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for row, local in enumerate(listed):
-        if local is not None:
-            positions = positions_in(local.numel(), local.device)
-            groups[local.device, local.dtype][row] = local.take(positions)
+        if local is not None and (count := local.numel()):
+            device = local.device
+            groups[device, local.dtype][row] = local.take(positions_in(count, device))
     rows = torch.zeros(len(listed), VALUES, dtype=torch.float32, device="cpu")
     for group in groups.values():  # One copy for each device, not one for each tensor.
-        rows[list(group)] = torch.stack(list(group.values())).cpu().float()
+        rows[list(group)] = torch.cat(list(group.values())).view(-1, VALUES).cpu().float()
     return rows.nan_to_num_()
 
 

@@ -11,8 +11,8 @@ class Iterations:
     """What has stepped in every iteration so far is awaited."""
 
     def __init__(self, awaited: Mapping[int, Set[int]]) -> None:
-        self._awaited = {key: set(tensors) for key, tensors in awaited.items() if tensors}
-        self._stepped: dict[int, set[int]] = {}
+        self._awaited = {key: frozenset(own) for key, own in awaited.items() if own}
+        self._stepped: dict[int, frozenset[int]] = {}
         self._complete = 0  # Awaited optimizers that have shown all their tensors.
         self._count = 0
         self._overdue = False  # An optimizer has been replaced within this iteration.
@@ -23,7 +23,7 @@ class Iterations:
     def open(self) -> bool:
         return not self._stepped.keys().isdisjoint(self._awaited)
 
-    def meet(self, key: int, tensors: Set[int], live: Collection[int], is_new: bool) -> None:
+    def meet(self, key: int, tensors: frozenset[int], live: Collection[int], is_new: bool) -> None:
         """At the first turn of its kind. A new optimizer replaces those that it covers."""
         self._overdue = is_new and any(
             (other not in live and other in self._awaited and not self._awaited[other] <= own)
@@ -40,7 +40,7 @@ class Iterations:
         for other in replaced:
             del self._awaited[other]
         if replaced or not self._awaited:
-            self._awaited.setdefault(key, set()).update(tensors)
+            self._awaited[key] = tensors.union(self._awaited.get(key, ()))
             self._recount()
 
     def drop(self, key: int) -> bool:
@@ -56,30 +56,30 @@ class Iterations:
             key in self._awaited and self._awaited[key] <= own for key, own in stepped
         )
 
-    def ends_before(self, key: int, tensors: Set[int]) -> bool:
+    def ends_before(self, key: int, tensors: frozenset[int]) -> bool:
         """True if a second turn for these tensors shows that the rest are not coming."""
         if self._overdue:
             self.close()
-            self._awaited = {key: set(tensors)}
+            self._awaited = {key: tensors}
             return True
         if key not in self._stepped or self._stepped[key].isdisjoint(tensors):
             return False
         self.close()
         return True
 
-    def ends_after(self, key: int, tensors: Set[int], same_gradients: bool) -> bool:
+    def ends_after(self, key: int, tensors: frozenset[int], same_gradients: bool) -> bool:
         """`same_gradients`: no backward pass has run since the previous turn."""
         awaited = self._awaited.get(key)
         if awaited is None and not self._stepped and (same_gradients or key in self._closers):
             # It belongs to the iteration that has just ended. If it keeps coming, it is awaited.
             again, self._trailed[key] = self._trailed.get(key) == self._count - 1, self._count
             if again:
-                self._awaited[key] = set(tensors)
+                self._awaited[key] = tensors
                 return False
-        stepped = self._stepped.setdefault(key, set())
-        was_complete = awaited is None or (bool(stepped) and awaited <= stepped)
-        stepped |= tensors
-        self._complete += not was_complete and awaited is not None and awaited <= stepped
+        earlier = self._stepped.get(key)
+        stepped = self._stepped[key] = tensors if earlier is None else earlier | tensors
+        if awaited is not None and (awaited is stepped or awaited <= stepped):
+            self._complete += earlier is None or not awaited <= earlier
         if self._complete < len(self._awaited):
             return False
         if len(self._awaited) > 1:

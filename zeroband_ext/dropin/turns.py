@@ -3,13 +3,13 @@
 import itertools
 import weakref
 from dataclasses import dataclass, field
+from operator import is_
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zeroband_ext._training.copies import keeps_no_copy
 from zeroband_ext._training.trainer import Trainer
-from zeroband_ext.dropin import optimizers
 
 MAX_KINDS = 4096  # For one optimizer. DeepSpeed has one for each part of its partition.
 
@@ -33,6 +33,7 @@ class Turns:
         self._next_key = itertools.count()
         self._kinds: weakref.WeakKeyDictionary[Optimizer, dict[tuple[int, ...], Turn]]
         self._kinds = weakref.WeakKeyDictionary()
+        self._latest: weakref.WeakKeyDictionary[Optimizer, Turn] = weakref.WeakKeyDictionary()
 
     def key_of(self, optimizer: Optimizer) -> int:
         if optimizer not in self._keys:
@@ -47,12 +48,18 @@ class Turns:
 
     def forget(self) -> None:
         self._kinds.clear()
+        self._latest.clear()
 
     def of(self, optimizer: Optimizer) -> Turn:
         groups = optimizer.param_groups
         shown = (
-            groups[0]["params"] if len(groups) == 1 else list(optimizers.parameters_of(optimizer))
+            groups[0]["params"]
+            if len(groups) == 1
+            else list(itertools.chain.from_iterable(each["params"] for each in groups))
         )
+        latest = self._latest.get(optimizer)
+        if latest and len(shown) == len(latest.tensors) and all(map(is_, shown, latest.tensors)):
+            return latest
         ids = tuple(map(id, shown))
         kinds = self._kinds.get(optimizer)
         if kinds is None or len(kinds) > MAX_KINDS:
@@ -62,6 +69,7 @@ class Turns:
             if not any(each.ids for each in kinds.values()):
                 kinds.clear()  # The tensors that a guest had before are not kept alive.
             turn = kinds[ids] = Turn(self.key_of(optimizer), list(shown), keeps_no_copy(optimizer))
+        self._latest[optimizer] = turn
         return turn
 
 
