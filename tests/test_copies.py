@@ -193,3 +193,21 @@ def test_masters_that_a_resume_rebuilds_from_the_model_keep_their_outer_state(cl
     islands = cluster.islands("ab")
     together(islands, leg, saved)
     assert all("resumed at round 1, step 4" in each.log and not each.warnings for each in islands)
+
+
+def test_masters_that_are_made_anew_for_a_second_stage_are_shared(cluster):
+    def stages(script):
+        model = linear.Model().bfloat16()
+        for first in (0, 3):
+            optimizer = Outside(model.parameters())
+            for step in range(first, first + 3):
+                for name, each in model.named_parameters():
+                    each.exact_gradient = linear.gradient(script.name, step, name, each.shape)
+                optimizer.step()
+        return linear.weights_of(model)
+
+    islands = cluster.islands("ab")
+    a, b = together(islands, stages)
+    toy.assert_identical(a, b)
+    toy.assert_close(a, linear.expected(linear.after(1), linear.periods(1, first=3)), 0.05)
+    assert not any(island.warnings for island in islands)

@@ -221,7 +221,7 @@ class Island:
         """An island that is starting, or late, can get it from nobody else."""
         if not self.closed and self.in_this_process:
             self._stay_while(
-                lambda place: place["role"] != "active" or place["behind"],
+                lambda each: (each["role"] != "active" or each["behind"]) and not each["blocked"],
                 self.settings.round_timeout,
                 "the final model",
             )

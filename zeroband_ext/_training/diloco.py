@@ -16,12 +16,13 @@ from zeroband_ext._training import record, schedule, staging
 from zeroband_ext._training.audit import Audit
 from zeroband_ext._training.changes import Bases, Load
 from zeroband_ext._training.copies import Copies
+from zeroband_ext._training.flight import Flight
 from zeroband_ext._training.holdings import Holding, Piece
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import notes_of, said_in
 from zeroband_ext._training.rewrites import Rewrites
 from zeroband_ext._training.saves import Save, Saves
-from zeroband_ext._training.trainer import Flight, Source, Trainer
+from zeroband_ext._training.trainer import Source, Trainer
 
 
 class DiLoCoTrainer(Trainer):
@@ -67,6 +68,7 @@ class DiLoCoTrainer(Trainer):
         """True if the island has taken the run's weights in place of its own."""
         adoptions = self._adoptions
         self._arrive(revised=self.joined)
+        self.rewrites.note_start()
         replaced = self._adoptions > adoptions
         self._joined_trained_run |= replaced and self.lineage["step"] > 0
         return replaced

@@ -11,10 +11,11 @@ from zeroband_ext import _core
 from zeroband_ext._island import Island, Json
 from zeroband_ext._training import snapshot, staging
 from zeroband_ext._training.fingerprints import identify
+from zeroband_ext._training.flight import Flight
 from zeroband_ext._training.holdings import Holding, Piece, is_dtensor, local_of
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import said_in
-from zeroband_ext._training.trainer import Flight, Source, Trainer
+from zeroband_ext._training.trainer import Source, Trainer
 
 # Comparing weights reads all of them, so it is not done at every step.
 ROUNDS_PER_DIGEST = 32

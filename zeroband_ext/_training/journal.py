@@ -1,12 +1,17 @@
 """What rounds say in the job's own log, and the figures that `zeroband status` shows."""
 
 import logging
+import math
 import time
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from zeroband_ext._island import Island
+import torch
+from torch import Tensor
+
+from zeroband_ext._island import Island, Json
 from zeroband_ext._log import log, printable, size_text
+from zeroband_ext._training.structure import BARE_MARK
 
 HINT_SHARE = 0.2
 HINT_AFTER_ROUNDS = 3
@@ -32,7 +37,31 @@ class Journal:
     def _times(self) -> tuple[float, float]:
         return self._island.seconds_waiting - self._waited_before, time.monotonic() - self._began
 
-    def round(self, outcome: dict[str, Any], steps: int, seconds: float) -> None:
+    @staticmethod
+    def model(shared: Sequence[Json], other_values: int, tensors: Iterable[Tensor]) -> None:
+        values = sum(math.prod(each["shape"]) for each in shared)
+        log.info("sharing %s of the model's %s values", f"{values:,}", f"{values + other_values:,}")
+        if bare := sum(each["name"].startswith(BARE_MARK) for each in shared):
+            log.warning(
+                "%d parameters belong to no module, so islands match them by position; their "
+                "order must be the same everywhere",
+                bare,
+            )
+        if any(each.dtype == torch.float64 for each in tensors):
+            log.warning("rounds work in float32, so they round float64 parameters")
+
+    @staticmethod
+    def arrival(lineage: Json, own_step: int, adopted: bool, resumed: bool) -> None:
+        if adopted and lineage["step"] > own_step:
+            log.info(
+                "joined at round %d, step %d of the run. This script's own step count and "
+                "schedule are at %d; zeroband_ext.status().global_step lets it catch up",
+                *(lineage["round"], lineage["step"], own_step),
+            )
+        elif resumed and not adopted:
+            log.info("resumed at round %d, step %d", lineage["round"], own_step)
+
+    def round(self, outcome: Json, steps: int, seconds: float) -> None:
         island = self._island
         self.rounds += 1
         waiting, running = self._times()

@@ -25,7 +25,8 @@ class Rewrites:
         self._holdings: Sequence[Holding] = ()
         self._watched: list[Holding] = []
         self._versions: list[int] = []
-        self._first: Tensor | None = None
+        self._first: Tensor | None = None  # The weights that this process began with.
+        self._start: Tensor | None = None  # The same, or else the run's weights at the join.
         self._before_load: Tensor | None = None
         self._optimizer_loaded = False
         self._loaded_in_round = -2
@@ -37,6 +38,10 @@ class Rewrites:
         if [id(h.parameter) for h in watched] != [id(h.parameter) for h in self._watched]:
             self._watched, self._before_load = watched, None
             self._first = self._sample() if self._first is None else torch.empty(0)
+        self.accept()
+
+    def note_start(self) -> None:
+        self._start = self._sample()
         self.accept()
 
     def _sample(self) -> Tensor:
@@ -68,9 +73,9 @@ class Rewrites:
         now = self._sample()
         if before is not None and torch.equal(now, before):
             return None  # Other weights were swapped in and out again, for an evaluation.
-        first = self._first if self._first is not None and self._first.shape == now.shape else None
-        back = first is not None and torch.equal(now, first)
-        far = first is not None and ((now - first).abs() > first.abs() / 10).float().mean() > MOST
+        back = self._first is not None and torch.equal(now, self._first)
+        start = self._start if self._start is not None and self._start.shape == now.shape else now
+        far = ((now - start).abs() > start.abs() / 10).float().mean() > MOST
         wholesale = before is not None or 2 * touched > len(versions)
         early = rounds == 0 and (before is not None or bool(far))
         habit = rounds - self._loaded_in_round < 2 and not back

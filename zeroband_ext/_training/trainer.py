@@ -6,7 +6,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ from zeroband_ext._training.averages import Averages
 from zeroband_ext._training.changes import Bases, Changes, Load
 from zeroband_ext._training.coverage import Coverage, size_of
 from zeroband_ext._training.ending import Ending
+from zeroband_ext._training.flight import LINEAGE_FIELDS, Flight, record_of, sent_values, tally_of
 from zeroband_ext._training.holdings import Holding, Piece, local_of
 from zeroband_ext._training.journal import Journal
 from zeroband_ext._training.layout import Slot
@@ -33,25 +33,12 @@ from zeroband_ext._training.structure import BARE_MARK, Structure
 
 MAX_BAD_ROUNDS = 3
 SAMPLED_ROUNDS = 2
-LINEAGE_FIELDS = ("id", "history", "round", "work", "step", "islands")
 # Bare tensors with at least this part of the moving weights' values are taken for their masters.
 MASTERS_AT_LEAST = 0.1
 RETRY_SECONDS = 1
 
 # For a slot, by key of the state: a local tensor, and the piece of it to start from.
 Source = Callable[[Slot], Mapping[str, tuple[Tensor, Piece]]]
-
-
-@dataclass
-class Flight:
-    """A round that has begun. The core reads `hosts` until its ticket is done."""
-
-    hosts: list[Tensor | None]
-    weight: int
-    steps: int
-    copied: bool
-    ticket: _core.Ticket | None = None
-    began: float = field(default_factory=time.monotonic)
 
 
 class Trainer(abc.ABC):
@@ -285,31 +272,18 @@ class Trainer(abc.ABC):
         self.resumed = resumed is not None
         self._resumed_islands = self.lineage["islands"]
         self._flight = None
-        fragments = self.settings.fragments
         if resumed is None:
-            self.tally = Tally([0] * fragments)
+            self.tally = Tally([0] * self.settings.fragments)
             return
-        self.tally = Tally([*resumed.sent_at], resumed.steps, resumed.round_at, resumed.gap)
-        alike = len(resumed.sent_at) == fragments
-        if resumed.flying and alike and record.SENT in record.arrays_for(self.settings):
-            hosts = [self._saved_flight(slot, saved) for slot in self._slots]
+        self.tally, resends = tally_of(resumed, self.settings)
+        if resends:
+            hosts = [
+                sent_values(slot, saved, self._arrays(slot).get(record.ANCHOR))
+                if slot.fragment == self._fragment
+                else None
+                for slot in self._slots
+            ]
             self._flight = Flight(hosts, resumed.flight_weight, resumed.flight_steps, copied=True)
-        elif resumed.flying:
-            fragment = resumed.round % len(resumed.sent_at)
-            self.tally.take_back(fragment, resumed.flight_weight, resumed.flight_steps)
-        if not alike:
-            self.tally.sent_at = [min(self.tally.sent_at)] * fragments
-
-    def _saved_flight(self, slot: Slot, saved: Mapping[Tensor, Entry]) -> Tensor | None:
-        if slot.fragment != self._fragment:
-            return None
-        entry = saved.get(slot.holding.parameter, {})
-        if record.SENT in entry:
-            sent = record.local_array(entry, record.SENT, slot.holding)
-            return staging.on_host(sent, slot.piece, copy=True)
-        # A parameter that was added since has not moved.
-        still = self._arrays(slot).get(record.ANCHOR)
-        return torch.zeros(slot.piece.count, device="cpu") if still is None else still.clone()
 
     @property
     def _fragment(self) -> int:
@@ -320,18 +294,7 @@ class Trainer(abc.ABC):
         holding, tally, flight = self.holdings[parameter], self.tally, self._flight
         if not (self.joined or self.resumed) or holding.resized:
             return record.template(parameter, self.settings)
-        saved = Record(
-            mode=record.MODES.index(self.settings.mode),
-            **{key: self.lineage[key] for key in LINEAGE_FIELDS},
-            index=self.island.index,
-            steps=tally.steps,
-            round_at=tally.round_at,
-            gap=tally.gap,
-            flying=int(flight is not None),
-            flight_weight=flight.weight if flight else 0,
-            flight_steps=flight.steps if flight else 0,
-            sent_at=tuple(tally.sent_at),
-        )
+        saved = record_of(self.settings.mode, self.lineage, self.island.index, tally, flight)
         count = holding.own().numel()
         entry = {
             key: record.blank_like(parameter, count) for key in record.arrays_for(self.settings)
@@ -356,7 +319,7 @@ class Trainer(abc.ABC):
         """Offers the prepared state to the run, and waits for a place in it."""
         island, first, ending = self.island, not self.joined, self.ending
         if first:
-            self._announce()
+            self.journal.model(self.model, sum(map(size_of, self._frozen)), self.holdings)
         if self.resumed and first and not self._unshared_steps and not self.moving_on:
             at_end = ending.reached(self.tally.steps, self.global_step)
             self.lineage["end"] = ending.total if at_end and self.settings.total_steps else 0
@@ -381,20 +344,6 @@ class Trainer(abc.ABC):
             self._greet(ticket, outcome)
         return ticket, outcome
 
-    def _announce(self) -> None:
-        bare = [each for each in self.model if each["name"].startswith(BARE_MARK)]
-        shared = sum(math.prod(each["shape"]) for each in self.model)
-        total = shared + sum(map(size_of, self._frozen))
-        log.info("sharing %s of the model's %s values", f"{shared:,}", f"{total:,}")
-        if bare:
-            log.warning(
-                "%d parameters belong to no module, so islands match them by position; their "
-                "order must be the same everywhere",
-                len(bare),
-            )
-        if any(each.dtype == torch.float64 for each in self.holdings):
-            log.warning("rounds work in float32, so they round float64 parameters")
-
     def _greet(self, ticket: _core.Ticket, outcome: Json) -> None:
         island, adopted = self.island, ticket.adopted() is not None
         if self.journal.rounds == 0:
@@ -403,14 +352,7 @@ class Trainer(abc.ABC):
         fingerprints.compare_traits(places, island.id, self.settings.vary_data, self._device)
         if island.ranks.rank == 0:
             self._sameness = Sameness(self.structure.modules)
-        if adopted and self.lineage["step"] > self.tally.steps:
-            log.info(
-                "joined at round %d, step %d of the run. This script's own step count and "
-                "schedule are at %d; zeroband_ext.status().global_step lets it catch up",
-                *(self.lineage["round"], self.lineage["step"], self.tally.steps),
-            )
-        elif self.resumed and not adopted:
-            log.info("resumed at round %d, step %d", self.lineage["round"], self.tally.steps)
+        self.journal.arrival(self.lineage, self.tally.steps, adopted, self.resumed)
         if not outcome["ballot"]:
             self._take_buffers(adopted)
 

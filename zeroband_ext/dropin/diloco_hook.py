@@ -38,7 +38,6 @@ class DiLoCoHook(Hook[DiLoCoTrainer]):
             if each is optimizer or optimizer is None:
                 trainer.copies.watch(each, calls.wrappers_of(each))
         self._stale = trainer.join()
-        trainer.rewrites.accept()
 
     def _meet(self, trainer: DiLoCoTrainer, optimizer: Optimizer, is_new: bool) -> None:
         trainer.copies.watch(optimizer, calls.wrappers_of(optimizer))

@@ -138,7 +138,8 @@ class Hook(abc.ABC, Generic[T]):
                 "its model, before any round, again and again. If those are copies of one model "
                 "that the script updates by hand, give that model to zeroband_ext.DiLoCo"
             )
-        if not trainer.structure.abandoned:
+        # Masters that no optimizer steps any more may be stale, and must not be written back.
+        if not (trainer.structure.abandoned or trainer.structure.masters.spans):
             trainer.sync()
         trainer.review_saves()
 

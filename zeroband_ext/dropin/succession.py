@@ -63,20 +63,21 @@ class Succession:
         """True if the next model begins with this step."""
         if optimizer in self._streaks:
             return False
-        of_module = any(isinstance(each, nn.Parameter) for each in tensors)
         period = trainer.settings.sync_every.steps or PERIOD_IF_TIMED
         period = min(period, trainer.settings.total_steps or period)
-        if of_module and is_optimized(trainer):
-            self._guests += 1
-            if self._guests.bit_count() == 1:  # Rarer each time, for a guest at every step.
-                gc.collect()
+        of_module = any(isinstance(each, nn.Parameter) for each in tensors)
+        may_be_masters = bool(trainer.structure.masters.spans)
+        self._guests += 1
+        # Garbage may still hold the last model. Collect rarely, as a guest may come at every step.
+        if (of_module or may_be_masters) and (
+            self._guests.bit_count() == 1 or not is_optimized(trainer)
+        ):
+            gc.collect()
         alone = not is_optimized(trainer)
-        if alone:
-            if of_module and not trainer.structure.abandoned:
-                gc.collect()
-            if trainer.structure.abandoned or (of_module and self._all_agree(trainer)):
-                self._guests = 0
-                return True
+        asks = alone and (of_module or may_be_masters)
+        if (alone and trainer.structure.abandoned) or (asks and self._all_agree(trainer)):
+            self._guests = 0
+            return True
         if not (of_module or alone):
             period = 0
         elif not alone and _is_copy(tensors, trainer):

@@ -48,6 +48,8 @@ class Watch:
         steps = hook.turn_count, trainer.tally.steps if trainer else 0
         # LBFGS moves the weights between the passes of one step.
         if steps != self._steps or hook.stepping is not None:
+            if self._sample:  # It only accumulates gradients, or has many stages. Look less often.
+                self._interval *= 2
             self._steps, self._passes, self._sample = steps, 0, {}
         self._passes += 1
         # A script that calls global_group() may well average its gradients itself.
@@ -58,18 +60,19 @@ class Watch:
         ):
             return
         before, self._sample = self._sample, self._take()
-        moved = (key for key, row in self._sample.items() if not before.get(key, row).equal(row))
-        if (key := next(moved, None)) is not None:
+        # FSDP frees a parameter's memory between uses, which reads as zeros.
+        held = (key for key, row in before.items() if key in self._sample and row.any())
+        moved = (k for k in held if self._sample[k].any() and not self._sample[k].equal(before[k]))
+        if before:
             self._interval *= 2
+        if (key := next(moved, None)) is not None:
             remedy = "Call the DiLoCo's step() after each" if presence.explicit else USE_THE_CLASS
             presence.island.fault(UNCOUNTED.format(name=key[1], passes=self._passes, remedy=remedy))
-        elif before:
-            self._interval *= 2  # It only accumulates gradients. Look less often.
 
     def _take(self) -> dict[tuple[int, str], Tensor]:
         trainer = self._presence.trainer
         roots = trainer.structure.modules if trainer else []
-        if not roots or not self._presence.explicit:
+        if not roots or not self._presence.explicit:  # It may be another model that moves.
             roots = models.outermost(models.live_instances(nn.Module))
         named = {
             (id(parameter), name): local_of(parameter)
