@@ -73,6 +73,11 @@ class Job:
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
 
+    @property
+    def warnings(self):
+        """zeroband's own, whatever format the stack gives to the log."""
+        return (self.folder / "warnings").read_text().splitlines()
+
     def _running(self):
         return any(process.is_running() for process in self._processes)
 

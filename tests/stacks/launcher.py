@@ -18,6 +18,7 @@ def _serve():
     """Returns the request in the forked rank. The launcher itself ends with its input."""
     replies = os.fdopen(int(sys.argv[2]), "w", buffering=1)
     importlib.import_module(f"tests.stacks.stand_ins.{sys.argv[1]}")
+    importlib.import_module("torch.distributed.checkpoint")
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:

@@ -4,6 +4,7 @@ Every model here begins with an embedding, and takes one batch for each step.
 """
 
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -27,6 +28,9 @@ class Observer:
         self._rank = os.environ["RANK"]
         self._entered, self._model, self._embedding = [], None, None
         self._batches = 0
+        warnings = logging.FileHandler(self._folder / "warnings")
+        warnings.setLevel(logging.WARNING)
+        logging.getLogger("zeroband").addHandler(warnings)
         nn.modules.module.register_module_forward_pre_hook(self._see)
 
     def _see(self, module, inputs):

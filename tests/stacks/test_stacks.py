@@ -1,5 +1,8 @@
 """What must hold for every stack. Its script has no word of zeroband in it."""
 
+import contextlib
+import dataclasses
+import functools
 import itertools
 import json
 
@@ -71,20 +74,25 @@ def assets(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def launchers():
-    made = {}
-    yield made
-    for launcher in made.values():
+def run_of(request, assets, tmp_path_factory):
+    """All the chosen stacks are imported at once, beside the first tests."""
+    cases = (item.callspec.params for item in request.session.items if hasattr(item, "callspec"))
+    families = {case["new_run"].family for case in cases if "new_run" in case}
+    launchers = {family: Launcher(family) for family in families}
+
+    def make(stack):
+        if stack.family not in launchers:
+            launchers[stack.family] = Launcher(stack.family)
+        return Run(stack, launchers[stack.family], tmp_path_factory.mktemp(stack.name), assets)
+
+    yield make
+    for launcher in launchers.values():
         launcher.close()
 
 
 @pytest.fixture(scope="module", params=stacks.ALL)
-def new_run(request, launchers, assets, tmp_path_factory):
-    stack = request.param
-    if stack.family not in launchers:
-        launchers[stack.family] = Launcher(stack.family)
-    launcher = launchers[stack.family]
-    return lambda: Run(stack, launcher, tmp_path_factory.mktemp(stack.name), assets)
+def new_run(request, run_of):
+    return functools.partial(run_of, request.param)
 
 
 @pytest.fixture
@@ -119,6 +127,12 @@ def assert_one_end(stack, a, b):
         assert_equal(saved_a, saved_b)
 
 
+def assert_warned_only_of_idle_steps(stack, late):
+    """A late island's script outlasts the run, unless its count can be moved to the end."""
+    assert len(late.warnings) == (0 if stack.saved else 1), late.warnings
+    assert all("further optimizer steps leave the final model" in each for each in late.warnings)
+
+
 def test_no_script_names_zeroband():
     sources = [each.read_text().lower() for each in SCRIPTS.glob("*.py")]
     assert sources and not any("zeroband" in source for source in sources)
@@ -129,6 +143,7 @@ def test_islands_end_with_equal_weights(unbroken):
     assert_one_end(stack, a, b)
     for job in (a, b):
         assert f"summary: {-(-STEPS // SYNC_EVERY)} rounds and {STEPS} steps" in job.log
+        assert not job.warnings
 
 
 def test_islands_and_their_data_parallel_ranks_see_other_batches_from_the_first(unbroken):
@@ -158,6 +173,7 @@ def test_a_resume_in_the_middle_of_a_period_is_exact(unbroken, run):
     for resumed, whole in zip((a, b), unbroken[1:], strict=True):
         assert resumed.batches() == [batches[SAVE_EVERY:] for batches in whole.batches()]
         assert_equal(resumed.weights(), whole.weights())
+        assert not resumed.warnings
 
 
 def test_a_new_island_joins_a_live_run(run):
@@ -166,6 +182,8 @@ def test_a_new_island_joins_a_live_run(run):
     b = run.let_in("b", a)
     assert_one_end(run.stack, a, b)
     assert "with a, b: " in a.log
+    assert not a.warnings
+    assert_warned_only_of_idle_steps(run.stack, b)
 
 
 def test_an_island_that_is_killed_and_restarted_ends_with_the_other(run):
@@ -179,3 +197,26 @@ def test_an_island_that_is_killed_and_restarted_ends_with_the_other(run):
     assert_one_end(run.stack, a, restarted)
     assert restarted.batches()[0][0] == b.batches()[0][SAVE_EVERY]
     assert "with a, b: " in a.log[alone:]
+    assert_warned_only_of_idle_steps(run.stack, restarted)
+
+
+def test_megatron_resumes_its_outer_state_on_fewer_ranks(run_of):
+    with contextlib.closing(run_of(stacks.Stack("megatron", "megatron"))) as run:
+        first = run.start("a", hold_after=SAVE_EVERY + 1, min_islands=1)
+        first.wait_until_held()
+        first.kill()
+        run.stack = dataclasses.replace(run.stack, ranks=1)
+        resumed = run.start("a", min_islands=1)
+        resumed.finish()
+    assert f"resumed at round 1, step {SAVE_EVERY}" in resumed.log
+    assert not resumed.warnings
+
+
+@pytest.mark.parametrize("optimizer", ["distributed", "plain"])
+def test_megatron_says_that_a_sharded_checkpoint_has_no_outer_state(run_of, optimizer):
+    stack = stacks.Stack(f"sharded_{optimizer}", "megatron", ranks=1)
+    with contextlib.closing(run_of(stack)) as run:
+        job = run.start("a", min_islands=1)
+        job.finish()
+    (warning,) = job.warnings
+    assert "sharded checkpoints cannot hold the outer state" in warning

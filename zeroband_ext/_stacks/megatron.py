@@ -17,7 +17,7 @@ def _slice_of(parameter: Tensor, span: Any) -> Tensor:
     return parameter.data.view(-1)[span.start : span.end]
 
 
-def _slices(optimizer: Any) -> list[tuple[Tensor, Tensor]]:
+def slices_of(optimizer: Any) -> list[tuple[Tensor, Tensor]]:
     """Each parameter, with the slice that the inner optimizer steps."""
     half = zip(
         chain(*optimizer.model_float16_groups),
@@ -35,7 +35,7 @@ def _slices(optimizer: Any) -> list[tuple[Tensor, Tensor]]:
 def add_masters(found: Masters, tensors: set[Tensor]) -> None:
     """Adds the slices of each distributed optimizer that holds any of `tensors`."""
     for optimizer in instances_of(OPTIMIZER):
-        slices = _slices(optimizer) if hasattr(optimizer, "model_float16_groups") else []
+        slices = slices_of(optimizer) if hasattr(optimizer, "model_float16_groups") else []
         if tensors.isdisjoint(master for _, master in slices):
             continue
         first_rank = min(dist.get_process_group_ranks(optimizer.data_parallel_group))

@@ -20,6 +20,7 @@ from zeroband_ext.dropin import (
     host_dtensors,
     job,
     like_nccl,
+    megatron_state,
     optimizer_state,
     steps,
 )
@@ -72,6 +73,7 @@ def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
     atexit.register(_end)
     steps.install(presence)
     optimizer_state.install()
+    megatron_state.install()
     checkpoint.install()
     data.install()
     guards.install()

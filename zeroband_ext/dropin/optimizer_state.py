@@ -3,9 +3,10 @@
 It never enters `optimizer.state`, where torch would cast it and frameworks would move it.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ _shown: "weakref.WeakKeyDictionary[Optimizer, list[Tensor]]" = weakref.WeakKeyDi
 # Those whose pending entries are templates, which a load may fill in place.
 _templated: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _stateless: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
-_loading: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+_left_alone: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 def install() -> None:
@@ -79,10 +80,22 @@ def forget_loaded() -> None:
     _templated.clear()
 
 
+@contextlib.contextmanager
+def left_alone(optimizer: Optimizer) -> Iterator[None]:
+    """Meanwhile, its `state_dict()` and `load_state_dict()` know nothing of the outer state."""
+    outermost = optimizer not in _left_alone
+    _left_alone.add(optimizer)
+    try:
+        yield
+    finally:
+        if outermost:
+            _left_alone.discard(optimizer)
+
+
 def _state_dict(original: Function, optimizer: Optimizer) -> Any:
     result = original(optimizer)
     presence = presence_with_hook()
-    if presence is None or not isinstance(result.get("state"), dict):
+    if presence is None or optimizer in _left_alone or not isinstance(result.get("state"), dict):
         return result
     trainer, waiting = presence.trainer, loaded()
     inline = isinstance(optimizer, torch.optim.SGD) or optimizer in _stateless
@@ -146,7 +159,7 @@ def _load_state_dict(
 ) -> Any:
     presence = _process.presence
     standard = isinstance(state_dict, Mapping) and {"state", "param_groups"} <= state_dict.keys()
-    if presence is None or optimizer in _loading or not standard:
+    if presence is None or optimizer in _left_alone or not standard:
         return original(optimizer, state_dict, *args, **kwargs)
     inner, outer = split(state_dict["state"])
     outer.update(state_dict.get(APART, {}))
@@ -156,28 +169,39 @@ def _load_state_dict(
         for position, key in enumerate(keys)
         if isinstance(outer.get(key, {}).get(record.HEADER), Tensor)
     }
-    index = record.index_in(entries.values())
+    record.index_in(entries.values())  # Refuses an unknown format before anything is loaded.
     stripped = {key: value for key, value in state_dict.items() if key != APART}
-    _loading.add(optimizer)
-    try:
+    with left_alone(optimizer):
         result = original(optimizer, {**stripped, "state": inner}, *args, **kwargs)
-    finally:
-        _loading.discard(optimizer)
-    if _is_ours(optimizer):
-        _note_late_load(presence, entries)
-        return result
-    if not entries and optimizer in _templated:
+    if not entries and optimizer in _templated and not _is_ours(optimizer):
         # torchtitan hands back only the keys of the live state, but has loaded our templates too.
         entries = {at: e for at, e in _pending.get(optimizer, {}).items() if not _is_template(e)}
-        index = record.index_in(entries.values())
+    accept(presence, optimizer, entries, has_inner=bool(inner))
+    return result
+
+
+def accept(
+    presence: _process.Presence, optimizer: Optimizer, entries: dict[int, Entry], has_inner: bool
+) -> None:
+    """Takes the outer state of a checkpoint, by the positions of the optimizer's parameters."""
+    index = record.index_in(entries.values())
+    if _is_ours(optimizer):
+        _note_late_load(presence, entries)
+        return
     _templated.discard(optimizer)
     _pending[optimizer] = entries
     _shown[optimizer] = list(optimizers.parameters_of(optimizer)) if entries else []
     if index is not None and not presence.island.closed:
         presence.island.claim_index(index)
-    elif inner and not entries:
+    elif has_inner and not entries:
         log.info(NO_OUTER_STATE)
-    return result
+
+
+def entry_of(presence: _process.Presence, parameter: Tensor) -> Entry | None:
+    """For a stack that saves in a format of its own."""
+    if presence.trainer is not None and parameter in presence.trainer.holdings:
+        return presence.trainer.entry(parameter)
+    return loaded().get(parameter)
 
 
 def _note_late_load(presence: _process.Presence, entries: dict[int, Entry]) -> None:
