@@ -4,6 +4,7 @@ import gc
 import itertools
 import random
 import sys
+import time
 import weakref
 from unittest import mock
 
@@ -20,6 +21,7 @@ from torch.utils.data import (
 
 from tests.support import layouts, toy
 from tests.support.cluster import together
+from zeroband_ext import _island, _process
 from zeroband_ext._training.sameness import Sameness
 
 
@@ -280,3 +282,13 @@ def test_watching_inputs_skips_a_cuda_graph_capture_and_keeps_no_model_alive():
     gc.collect()
     assert gone() is None
     sameness.stop()
+
+
+def test_a_rank_that_loads_long_before_rank_0_draws_with_the_checkpoints_index(cluster):
+    def load(script):
+        if script.rank == 0:
+            time.sleep(_island.INDEX_CLAIM_SECONDS + 0.5)
+        _process.presence.island.claim_index(7)
+        return script.status().island_index
+
+    assert cluster.island("a", 2).start(load).of_each_rank() == [7, 7]

@@ -19,6 +19,8 @@ from zeroband_ext._values import Address
 # Python sees Ctrl-C between calls into the core.
 SIGNAL_PERIOD_SECONDS = 0.05
 INDEX_CLAIM_SECONDS = 2
+# How much later than another rank, at most, rank 0 is expected to load its checkpoint.
+LOAD_LAG_SECONDS = 60
 # `zeroband run` names a file here, in which an island says how far it has come.
 PROGRESS_FILE_VARIABLE = "_ZEROBAND_PROGRESS_FILE"
 
@@ -143,9 +145,20 @@ class Island:
     def claim_index(self, index: int) -> None:
         """Asks for a checkpoint's index back. A live island that has it keeps it."""
         self.core.claim_index(index)
-        deadline = time.monotonic() + INDEX_CLAIM_SECONDS
-        while self.bulletin() and self.index != index and time.monotonic() < deadline:
-            time.sleep(0.005)
+        news = f"claimed index {index}"
+        if self.ranks.rank == 0:
+            self.ranks.announce(news)
+
+        def wait(seconds: float, until: Callable[[], bool]) -> None:
+            deadline = time.monotonic() + seconds
+            while self.bulletin() and self.index != index and time.monotonic() < deadline:
+                if until():
+                    return
+                time.sleep(0.005)
+
+        # Only rank 0's claim counts, and a rank that went on before it would draw other data.
+        wait(LOAD_LAG_SECONDS, lambda: self.ranks.rank == 0 or self.ranks.announced(news))
+        wait(INDEX_CLAIM_SECONDS, lambda: False)
 
     def failure(self, reason: str) -> Exception:
         return self.error(f"zeroband: {printable(reason)}")
