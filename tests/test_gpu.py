@@ -93,6 +93,25 @@ def test_the_global_group_and_the_outer_step_take_cuda_tensors(cluster):
     assert together(start(cluster), calls) == [[1.5] * 3] * 2
 
 
+@pytest.mark.usefixtures("torch_layer")
+def test_a_side_stream_waits_for_the_callback_of_a_global_call(cluster):
+    def calls(script):
+        device = torch.device("cuda", GPUS - 1)
+        tensor = torch.ones(3, device=device)
+
+        def slowly_triple(future):
+            assert torch.cuda.current_device() == device.index
+            torch.cuda._sleep(500_000_000)
+            return future.value()[0].mul_(3)
+
+        work = dist.all_reduce(tensor, group=zeroband_ext.global_group(), async_op=True)
+        tripled = work.get_future().then(slowly_triple)
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            return tripled.wait().tolist()
+
+    assert together(start(cluster), calls) == [[6.0] * 3] * 2
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_job_that_names_nccl_gets_nccl_alone_and_can_gather_its_state(cluster, ranks):
     def gather(script):

@@ -1,6 +1,7 @@
 // c10d's handle on one call on the global group.
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -17,7 +18,7 @@ class CallWork final : public c10d::Work {
         tensors_(std::move(tensors)),
         staged_(std::move(staged)),
         future_(c10::make_intrusive<c10::ivalue::Future>(
-            c10::ListType::create(c10::TensorType::get()))) {}
+            c10::ListType::create(c10::TensorType::get()), devices_of(tensors_))) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
     const auto began = std::chrono::steady_clock::now();
@@ -63,10 +64,25 @@ class CallWork final : public c10d::Work {
     return taken;
   }
 
-  void complete_future() { error_ ? future_->setError(error_) : future_->markCompleted(tensors_); }
+  void complete_future() {
+    // Callbacks run on the device that is current here, and a new thread's is device 0.
+    c10::OptionalDeviceGuard guard;
+    try {
+      if (!future_->devices().empty()) guard.reset_device(future_->devices().front());
+      error_ ? future_->setError(error_) : future_->markCompleted(tensors_);
+    } catch (const std::exception&) {
+      future_->setErrorIfNeeded(std::current_exception());
+    }
+  }
 
  private:
   static constexpr std::chrono::milliseconds kSignalPeriod{50};
+
+  // A future that knows its GPU orders the streams of callbacks and of those who wait for them.
+  static std::vector<c10::Device> devices_of(const std::vector<at::Tensor>& tensors) {
+    if (tensors.empty() || !tensors[0].is_cuda()) return {};
+    return {tensors[0].device()};
+  }
 
   bool done_within(std::chrono::milliseconds period) {
     std::unique_lock lock(mutex_);
