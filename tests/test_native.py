@@ -33,7 +33,7 @@ def simulate(simulator, random_seeds, scripted_seeds):
     scenarios = run(simulator).split()
     assert "random_faults" in scenarios and len(scenarios) > 1
     for name in scenarios:
-        seeds = random_seeds if name == "random_faults" else scripted_seeds
+        seeds = random_seeds if name.startswith("random_faults") else scripted_seeds
         assert f"{seeds} seeds of {name} passed" in run(simulator, name, 0, seeds)
 
 

@@ -49,7 +49,10 @@ void screen_models(Group& group) {
         return std::pair(b.report.state.work, a.offered_at) <
                std::pair(a.report.state.work, b.offered_at);
       });
-  if (reference == nullptr || reference->report.state.revising) return;
+  if (reference == nullptr) return;
+  // A holder that has only just fetched the state still reports its earlier one.
+  const Lineage& run = holder != offering.end() ? group.state : reference->report.state;
+  if (run.revising) return;
   for (Seat* seat : offering) {
     const Lineage& own = seat->report.state;
     const bool member = seat->report.live || seat->let_in;
@@ -64,8 +67,9 @@ void screen_models(Group& group) {
     }
     const bool asks = seat->pending(OpKind::join) || seat->pending(OpKind::round);
     // A member with more work, from the other side of a split, is about to bring its own model.
-    if (!asks || group.ahead(*seat) || (member && own.work > reference->report.state.work))
-      continue;
+    if (!asks || group.ahead(*seat) || (member && own.work > run.work)) continue;
+    // A correction names the group's state, so a running island waits until that is chosen.
+    if (seat->report.live && holder == offering.end()) continue;
     if (seat->offer->adaptable) {
       seat->correction = reference->offer->model;
     } else {
@@ -108,10 +112,11 @@ const Seat* settle_state(Group& group, Id random) {
   const Seat* best = nullptr;
   for (const Seat* seat : offering) {
     const Lineage& own = seat->report.state;
-    const bool challenges =
-        own.id != before.id && outranks(own, before) &&
-        (seat->report.live || own.history == before.history) &&
-        (own.work > before.work || (own.model == before.model && !group.ahead(*seat)));
+    // Only more work interrupts a revision, or two groups could keep undoing each other's.
+    const bool may_tie = own.model == before.model && !group.ahead(*seat) && !before.revising;
+    const bool challenges = own.id != before.id && outranks(own, before) &&
+                            (seat->report.live || own.history == before.history) &&
+                            (own.work > before.work || may_tie);
     // Beside a live state, a checkpoint counts only if it continues the same history.
     const bool foreign = !seat->report.live && std::ranges::any_of(offering, [&](Seat* other) {
       return other->report.live && other->report.state.history != own.history;

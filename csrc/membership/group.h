@@ -63,9 +63,11 @@ struct Group {
            (seat.model == state.model && (seat.report.state.id == state.id || fetched));
   }
   // It offers the next revision, and waits for the holders of the present state to do so too.
+  // If they have trained on without it, they know nothing of its revision, and it must follow them.
   [[nodiscard]] bool ahead(const Seat& seat) const {
     return state.id != 0 && seat.report.live && seat.pending(OpKind::join) &&
-           seat.report.state.revision > state.revision;
+           seat.report.state.revision > state.revision &&
+           (seat.report.state.work >= state.work || seat.report.operation->revises);
   }
   [[nodiscard]] uint32_t min_islands() const;
 

@@ -214,6 +214,8 @@ void Member::advance() {
     return;
   }
   if (view_->state.id == 0 || own->layout != layout_) return;
+  // The view may be older than this island's offer of the revised state, which must not be undone.
+  if (!in_step && view_->state.revising) return;
   if ((!in_step && !catch_up(*own)) || own->role != Role::active) return;
   report_.state = view_->state;
   report_.live = report_.index_firm = true;
@@ -225,7 +227,7 @@ void Member::advance() {
     return;
   }
   // A newcomer goes through the next round with no steps, and is in step with the run from there.
-  operation.kind = OpKind::round;
+  if (std::exchange(operation.kind, OpKind::round) == OpKind::join) operation.revises = false;
   if (own->taking_part) start(*own, false);
 }
 

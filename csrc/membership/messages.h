@@ -75,10 +75,11 @@ struct Operation {
   uint64_t weight = 0;    // In the mean: steps behind a round, or ranks behind a call.
   uint64_t steps = 0;     // Steps that no earlier round has counted as work.
   std::string note;  // Passed on to every island, unread: the ranks' distinct notes, a line each.
-  bool revises = false;  // Asks for a revision in place of this round.
-  uint64_t total = 0;    // The step at which this island's training ends; 0 if unknown.
-  bool last = false;     // This round makes the final model.
-  bool yields = false;   // A call of zeroband's own, which lets the script's calls go first.
+  // A round asks for a revision in its place; a join waits for the run to reach its next model.
+  bool revises = false;
+  uint64_t total = 0;   // The step at which this island's training ends; 0 if unknown.
+  bool last = false;    // This round makes the final model.
+  bool yields = false;  // A call of zeroband's own, which lets the script's calls go first.
   bool operator==(const Operation&) const = default;
 };
 

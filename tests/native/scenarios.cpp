@@ -43,7 +43,7 @@ void strike(World& world, std::vector<std::optional<Checkpoint>>& checkpoints) {
   }
 }
 
-void random_faults(uint64_t seed, bool verbose) {
+Conditions random_conditions(uint64_t seed, bool verbose) {
   std::mt19937_64 dice(~seed);
   Conditions conditions{.islands = 2 + (dice() % 4), .verbose = verbose};
   conditions.min_islands = 1 + (dice() % conditions.islands);
@@ -55,6 +55,10 @@ void random_faults(uint64_t seed, bool verbose) {
   conditions.round_timeout = dice() % 4 == 0 ? Time(3s) : Time(10min);
   conditions.download_ticks = static_cast<int>(1 + (dice() % 20));
   if (conditions.islands > 2 && dice() % 4 == 0) conditions.dial_out_only = {1};
+  return conditions;
+}
+
+void survive_faults(uint64_t seed, const Conditions& conditions) {
   World world(seed, conditions);
   std::vector<std::optional<Checkpoint>> checkpoints(world.sites.size());
   for (size_t slot = 0; slot < world.sites.size(); ++slot) world.launch(slot);
@@ -63,11 +67,122 @@ void random_faults(uint64_t seed, bool verbose) {
     strike(world, checkpoints);
   }
   world.say(0, "all faults are over");
+  // A later revision can free an island that is stuck, but real runs seldom have one.
+  if (seed % 4 != 0) world.last_request = world.now;
   world.heal();
   for (size_t slot = 0; slot < world.sites.size(); ++slot) {
     if (!world.sites[slot]) world.launch(slot, checkpoints[slot]);
   }
   world.converge();
+}
+
+void random_faults(uint64_t seed, bool verbose) {
+  survive_faults(seed, random_conditions(seed, verbose));
+}
+
+void random_faults_and_revisions(uint64_t seed, bool verbose) {
+  Conditions conditions = random_conditions(seed, verbose);
+  conditions.rounds = conditions.revisions = true;
+  conditions.yielding_calls = seed % 3 == 0;
+  survive_faults(seed, conditions);
+}
+
+constexpr uint64_t kTotalSteps = 45;
+
+bool all_finished(const World& world) {
+  return std::ranges::all_of(std::span(world.sites).first(world.conditions.islands),
+                             [](const auto& site) { return !site || site->finished; });
+}
+
+void finish_with_one_model(World& world) {
+  world.run_until([&] { return all_finished(world); }, "an island does not finish");
+  std::set<Id> finals;
+  for (const auto& site : std::span(world.sites).first(world.conditions.islands)) {
+    if (!site) continue;
+    require(site->state.step == world.conditions.total_steps, "the run ended at another step");
+    finals.insert(site->value);
+  }
+  require(finals.size() == 1, "islands have different final models");
+}
+
+// One process dies in the last rounds. It comes back after the end, and is given the final model.
+void the_run_ends_with_one_model(uint64_t seed, bool verbose) {
+  const auto world = running(seed,
+                             {.islands = 4,
+                              .min_islands = 4,
+                              .standalone = seed % 3 == 0,
+                              .revisions = seed % 2 == 0,
+                              .total_steps = kTotalSteps},
+                             verbose);
+  const size_t slot = world->random(world->sites.size());
+  const Checkpoint early = world->sites[0]->checkpoint();
+  world->run_until([&] { return world->sites[0]->state.step + 6 >= kTotalSteps; }, "no progress");
+  world->run_for(Time(world->random(1000)));
+  world->crash(slot, world->random(2) == 0);
+  finish_with_one_model(*world);
+  world->launch(slot, world->random(2) == 0 ? std::optional(early) : std::nullopt);
+  finish_with_one_model(*world);
+  require(world->missed_ends == 0, "an island halted though others have the final model");
+}
+
+// It takes the final model from an island that has stayed. If none has, it must not make another.
+void an_island_is_late_for_the_end(uint64_t seed, bool verbose) {
+  const auto world = running(seed,
+                             {.min_islands = 3,
+                              .standalone = seed % 3 == 0,
+                              .revisions = seed % 5 < 2,
+                              .total_steps = kTotalSteps,
+                              .round_timeout = 3s},
+                             verbose);
+  const size_t slot = world->random(3);
+  Site& late = *world->sites[slot];
+  const std::array others{(slot + 1) % 3, (slot + 2) % 3};
+  world->run_until([&] { return !late.operation; }, "no progress");
+  late.training_until = world->now + 1h;
+  for (const size_t other : others) {
+    world->run_until([&] { return world->sites[other]->finished; }, "the others do not finish");
+  }
+  world->run_for(kHeartbeat);
+  const bool one_stays = seed % 2 == 0;
+  world->leave(others[0]);
+  if (!one_stays) world->leave(others[1]);
+  world->run_for(Time(world->random(3000)));
+  late.training_until = world->now;
+  if (one_stays) {
+    finish_with_one_model(*world);
+    require(world->missed_ends == 0, "an island halted though another has the final model");
+    return;
+  }
+  const uint64_t round = late.state.round;
+  world->run_until(
+      [&] {
+        require(world->sites[slot]->state.round <= round, "it trains on after the end");
+        return world->missed_ends == 1;
+      },
+      "it does not halt");
+}
+
+// The others train on, or end the run, while it stands at some point of a revision.
+void an_island_is_cut_off_in_a_revision(uint64_t seed, bool verbose) {
+  const auto world = running(
+      seed,
+      {.min_islands = 3, .revisions = true, .total_steps = seed % 2 == 0 ? 0 : 10 * kTotalSteps},
+      verbose);
+  const size_t slot = world->random(3);
+  Site& lone = *world->sites[slot];
+  const Site& other = *world->sites[(slot + 1) % 3];
+  world->run_until([&] { return lone.state.revising; }, "nobody asks for a revision");
+  world->last_request = world->now;
+  world->run_for(Time(world->random(300)));
+  world->split({slot});
+  world->run_until([&] { return !lone.operation; }, "it does not go on alone");
+  lone.training_until = world->now + 1h;
+  world->run_for(5s);
+  if (seed % 2 != 0) world->run_until([&] { return other.finished; }, "no end", 2min);
+  world->heal();
+  world->run_for(8s);
+  lone.training_until = world->now;
+  seed % 2 == 0 ? world->converge() : finish_with_one_model(*world);
 }
 
 // If any survivor has committed a round, all do, and none needs the state sent.
@@ -215,6 +330,10 @@ void the_only_linking_island_is_the_coordinator(uint64_t seed, bool verbose) {
 std::vector<Scenario> scenarios() {
   return {
       {"random_faults", random_faults},
+      {"random_faults_and_revisions", random_faults_and_revisions},
+      {"the_run_ends_with_one_model", the_run_ends_with_one_model},
+      {"an_island_is_late_for_the_end", an_island_is_late_for_the_end},
+      {"an_island_is_cut_off_in_a_revision", an_island_is_cut_off_in_a_revision},
       {"coordinator_dies_between_two_commits", coordinator_dies_between_two_commits},
       {"a_split_ties", a_split_ties},
       {"donors_die_halfway_through_a_heal", donors_die_halfway_through_a_heal},

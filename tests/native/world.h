@@ -33,6 +33,7 @@ struct Checkpoint {
   Lineage state;
   Id value = 0;
   int32_t index = -1;
+  size_t parameters = 1;
 };
 
 class World;
@@ -45,7 +46,7 @@ class Site {
   void tick();
   // Carries out what the node has asked for.
   void pump();
-  [[nodiscard]] Checkpoint checkpoint() const { return {state, value, index}; }
+  [[nodiscard]] Checkpoint checkpoint() const;
   [[nodiscard]] bool frozen() const;
 
   size_t slot;
@@ -58,7 +59,9 @@ class Site {
   Lineage state;
   Id value = 0;
   int32_t index = -1;
+  size_t parameters = 1;
   bool joined = false;
+  bool finished = false;
   std::string halted;
   View view;
   uint64_t adoptions = 0;
@@ -68,13 +71,21 @@ class Site {
   std::optional<Fetch> fetch;
 
  private:
+  // What the script submits next, apart from calls.
+  enum class Stage : uint8_t { offer, round, poll };
+
   void submit();
+  Operation next_operation();
   void exchange();
   void download();
   void watch_links();
   void on_start(const Start& start);
   void on_adopt(const Lineage& adopted);
   void on_finish(const Outcome& outcome);
+  void check_commit(const Outcome& outcome);
+  void conform(const Outcome& outcome);
+  void revise(const Outcome& outcome);
+  void rebuild(size_t count, Id new_values);
   [[nodiscard]] bool hears_from(const Site& other) const;
 
   World& world_;
@@ -82,7 +93,11 @@ class Site {
   std::vector<Place> parties_;
   std::map<Id, uint64_t> received_;  // Weights, by island.
   bool voted_ = false;
-  bool call_is_next_ = false;
+  std::deque<Operation> calls_;  // Due before the next round.
+  Stage stage_ = Stage::offer;
+  size_t wanted_ = 0;  // Parameters, after the revision that is under way.
+  bool has_steps_ = false;
+  Checkpoint before_revision_;
   int download_ticks_ = 0;
   Id downloaded_ = 0;
   std::map<Id, Time> linked_at_;
@@ -94,6 +109,9 @@ struct Conditions {
   bool standalone = false;  // It has the slot after the islands'.
   bool rounds = true;
   bool calls = false;
+  bool yielding_calls = false;
+  bool revisions = false;
+  uint64_t total_steps = 0;
   bool pause_for_joins = false;
   Time longest_delay = 20ms;
   Time round_timeout = 10min;
@@ -132,10 +150,12 @@ class World {
 
   Conditions conditions;
   Time now = 1h;
+  Time last_request = Time::max();  // No island asks for a revision after this.
   std::vector<std::unique_ptr<Site>> sites;
   std::map<Id, Id> values;                // By state id.
   std::map<Id, std::vector<Id>> commits;  // Contributors, by ballot.
   uint64_t messages = 0;
+  uint64_t missed_ends = 0;  // Islands that halted because the final model was gone.
   // Sees each message as it is sent; false drops it.
   std::function<bool(size_t from, const Message&)> tap;
 

@@ -143,6 +143,8 @@ class Revisions:
         if answers["model"] is not None:
             trainer.conform(answers)
             return
+        if not answers["ballot"]:  # It was cut off, and has taken the run's state instead.
+            return
         lacks = [{n for each in said_by(c, "lacks") for n in each} for c in answers["contributors"]]
         self._check_shapes(shared, wanted, selection, lacks)
         declined = (wanted.keys() - shared.keys()) & set.union(*lacks)

@@ -326,7 +326,7 @@ class Trainer(abc.ABC):
         deadline = time.monotonic() + self.settings.round_timeout
         while True:
             island.core.attach(self._state, json.dumps(self.lineage), self._adaptable)
-            ticket = island.begin(kind="join", total=ending.total)
+            ticket = island.begin(kind="join", total=ending.total, revises=self.moving_on)
             with torch.profiler.record_function("zeroband::join"):
                 outcome = island.wait(ticket, self._snapshot)
             if outcome["model"] is None:
@@ -425,7 +425,9 @@ class Trainer(abc.ABC):
     def poll(self, note: Json) -> Json:
         """Within a revision: a round that only carries notes."""
         flight = Flight([], 0, 0, copied=False)
-        flight.ticket = self.island.begin(kind="round", note=json.dumps(note), revises=True)
+        flight.ticket = self.island.begin(
+            kind="round", note=json.dumps(note), revises=True, total=self.ending.total
+        )
         ticket, outcome = self._land(flight)
         if outcome["model"] is None:
             self._take_state(ticket, outcome)
