@@ -139,11 +139,13 @@ Operation Site::next_operation() {
   }
   const uint64_t total = conditions.total_steps;
   if (stage_ == Stage::poll) return {.kind = OpKind::round, .revises = true, .total = total};
+  // The round that a revision has taken the place of does not ask for another.
+  const bool repeated = !has_steps_ && state.revision > 0;
   has_steps_ = stage_ == Stage::round;
   if (stage_ == Stage::offer) return {.total = total};
   Operation round{.kind = OpKind::round, .total = total};
   round.last = total != 0 && state.step + kSteps >= total;
-  round.revises = conditions.revisions && world_.now < world_.last_request &&
+  round.revises = conditions.revisions && !repeated && world_.now < world_.last_request &&
                   world_.random(kRoundsPerRequest) == 0;
   if (round.revises) {
     // Loaded weights revise the state and leave the model as it is.
