@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import zeroband_ext
 from tests.support import layouts, linear, toy
 from tests.support.cluster import RankError, together
 from tests.support.script import Script
@@ -298,3 +299,55 @@ def test_a_joiner_of_another_shape_gets_the_shared_buffers(cluster):
     first, second = together([a, b], Script.rounds_until, last)
     toy.assert_identical(first, second)
     toy.assert_identical(first["fixed"], linear.noise(0, shape=(4,)))
+
+
+@pytest.mark.parametrize("synced", [False, True])
+def test_a_change_after_each_step_that_differs_between_islands_is_named(cluster, synced):
+    def train(script):
+        model = linear.Model()
+        optimizer, mask = (
+            linear.sgd(model.parameters()),
+            linear.noise(script.name, shape=(5, 4)) > 0,
+        )
+        for step in range(9):
+            linear.train(model, optimizer, script.name, range(step, step + 1))
+            model.second.data *= mask
+        before = linear.weights_of(model)
+        if synced:
+            zeroband_ext.sync()
+        script.leave()
+        return before, linear.weights_of(model)
+
+    islands = cluster.islands("ab", total_steps=9)
+    (own_a, a), (own_b, b) = together(islands, train)
+    first, *at_exit = islands[0].warnings
+    assert "changes second after optimizer.step()" in first and "zeroband_ext.sync()" in first
+    assert [each.split(",")[0] for each in at_exit] == [
+        "second was changed after the last round"
+    ] * (not synced)
+    if synced:
+        toy.assert_identical(a, b)
+        toy.assert_close(a["second"], (own_a["second"] + own_b["second"]) / 2)
+
+
+def test_weights_that_are_moved_and_put_back_and_a_separate_average_are_no_fault(cluster):
+    def train(script):
+        model = linear.Model()
+        optimizer, average = (
+            linear.sgd(model.parameters()),
+            torch.optim.swa_utils.AveragedModel(model),
+        )
+        for step in range(6):
+            with torch.no_grad():
+                for each in model.parameters():
+                    kept = each.clone()
+                    each.add_(1).copy_(kept)
+            linear.train(model, optimizer, script.name, range(step, step + 1))
+            average.update_parameters(model)
+        average.state_dict()
+        return linear.weights_of(model)
+
+    islands = cluster.islands("ab")
+    toy.assert_close(together(islands, train), [linear.after(2)] * 2, 1e-4)
+    assert islands[0].warnings == []
+    assert "AveragedModel is a copy or an average of the trained weights" in islands[0].log

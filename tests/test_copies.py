@@ -147,9 +147,12 @@ def test_slow_weights_move_with_a_round_and_end_equal(cluster):
         optimizer = Lookahead(model.parameters())
         linear.train(model, optimizer, script.name, 3)
         behind = optimizer.slow[0] - model.first.detach()
-        return behind, linear.train(model, optimizer, script.name, range(3, 6))
+        return behind, linear.train(model, optimizer, script.name, range(3, 6)), optimizer.slow
 
-    (behind, a), (_, b) = together(cluster.islands("ab", total_steps=6), lookahead)
+    islands = cluster.islands("ab", total_steps=6)
+    (behind, *a), (_, *b) = together(islands, lookahead)
+    together(islands, lambda script: script.leave())
+    assert not any(island.warnings for island in islands)
     toy.assert_close(behind, linear.LR * linear.gradient("a", 2, "first", behind.shape))
     toy.assert_identical(a, b)
 
@@ -211,3 +214,44 @@ def test_masters_that_are_made_anew_for_a_second_stage_are_shared(cluster):
     toy.assert_identical(a, b)
     toy.assert_close(a, linear.expected(linear.after(1), linear.periods(1, first=3)), 0.05)
     assert not any(island.warnings for island in islands)
+
+
+class ScheduleFree(torch.optim.Optimizer):
+    """The weights follow a copy, ever more slowly. `eval` makes them the copy's running mean."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.count = 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.count += 1
+        for each in self.param_groups[0]["params"]:
+            z = self.state[each].setdefault("z", each.detach().clone())
+            each.lerp_(z, 1 / self.count).sub_(each.grad, alpha=0.1 * (0.1 + 0.9 / self.count))
+            z.sub_(each.grad, alpha=0.1)
+
+    def train(self):
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def eval(self):
+        for each in self.param_groups[0]["params"]:
+            each.lerp_(self.state[each]["z"], 1 - 1 / 0.9)
+
+
+def test_a_schedule_free_optimizer_converges_to_one_model_for_evaluation(cluster):
+    def fit(script):
+        """Each island sees half of the target."""
+        model, target = linear.Model(sizes={"weight": (2, 8)}), linear.noise("target", shape=(2, 8))
+        optimizer, row = ScheduleFree(model.parameters()), "ab".index(script.name)
+        for _ in range(300):
+            (model.weight - target)[row].square().sum().div(4).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        optimizer.eval()
+        return model.weight.detach() - target
+
+    a, b = together(cluster.islands("ab", sync_every=10, total_steps=300), fit)
+    toy.assert_identical(a, b)
+    assert a.abs().max() < 0.02

@@ -154,6 +154,32 @@ def test_tensors_that_change_between_stages(cluster, how):
     assert_all(together(cluster.islands("ab"), train), expected)
 
 
+def test_a_new_tensor_that_takes_the_name_of_one_that_goes_on_training(cluster):
+    def train(script):
+        model = linear.Model()
+        for stage in range(3):
+            if stage:
+                model.older = model.first
+                model.first = nn.Parameter(linear.noise(stage, shape=(6, 8)))
+            optimizer = linear.sgd(model.parameters())
+            for step in range(3 * stage, 3 * stage + 3):
+                for name, each in model.named_parameters():
+                    each.grad = linear.gradient(
+                        script.name, step, "first" if name == "older" else name, each.shape
+                    )
+                optimizer.step()
+        return linear.weights_of(model)
+
+    expected = linear.after(3)
+    expected["older"] = linear.expected(
+        {"first": linear.noise(1, shape=(6, 8))}, linear.periods(2, first=3)
+    )["first"]
+    expected |= linear.expected(
+        {"first": linear.noise(2, shape=(6, 8))}, linear.periods(1, first=6)
+    )
+    assert_all(together(cluster.islands("ab"), train), expected)
+
+
 def test_a_resize_on_one_island_of_three_stops_only_that_one(cluster):
     def train(script):
         model = linear.Model()

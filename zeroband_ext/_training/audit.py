@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zeroband_ext._island import Island, Json
-from zeroband_ext._log import printable
+from zeroband_ext._log import log, printable
 from zeroband_ext._training import samples
 from zeroband_ext._training.coverage import stored
 from zeroband_ext._training.fingerprints import identify
@@ -27,6 +27,12 @@ UNDONE = (
     "other. The optimizer or the script overwrites it from a copy of the weights that zeroband "
     "cannot find. Keep that copy as a tensor in `optimizer.state[parameter]`, or give the copies "
     "to `zeroband_ext.DiLoCo`"
+)
+AFTER_SCRIPT = "script-"  # Marks digests taken after the script has had its turn at the weights.
+EDITED = (
+    "the script changes %s after optimizer.step(), and the change differs between %s. It counts "
+    "as progress at the next round, but the one after the last step is never shared: call "
+    "zeroband_ext.sync() before the last save"
 )
 APART = (
     "{name} differs between {who} just after a round, so they do not train one model. If the "
@@ -46,6 +52,7 @@ class Audit:
         self._digests: dict[str, str] = {}
         self._names: dict[str, list[str]] = {}
         self._sent = self._digests, self._names
+        self._warned_of_edits = False
 
     def watch(self, holdings: Sequence[Holding]) -> None:
         self._holdings = [each for each in holdings if each.pieces]
@@ -80,19 +87,24 @@ class Audit:
             if slot.holding.whole and not isinstance(slot.holding, MasterHolding | EncodedHolding)
         ]
         self._digests, self._names = {}, {}
-        sampled = written[[rows[slot.holding] for slot in whole]]
-        self._vouch(state, [s.holding for s in whole], [s.label for s in whole], sampled)
+        self._whole = whole, [rows[slot.holding] for slot in whole]
+        self._vouch_for_whole(written, "")
+
+    def _vouch_for_whole(self, sample: Tensor, mark: str) -> None:
+        slots, rows = self._whole
+        self._vouch([s.holding for s in slots], [s.label for s in slots], sample[rows], mark)
 
     def forget_write(self) -> None:
         """The weights have been replaced as a whole."""
         self._awaits, self._before_step, self._written = "", None, self._sample()
 
     def _vouch(
-        self, state: int, holdings: Sequence[Holding], labels: list[str], rows: Tensor
+        self, holdings: Sequence[Holding], labels: list[str], rows: Tensor, mark: str = ""
     ) -> None:
         """Ranks that arrive at one key must have the same values."""
         if holdings:
-            key = f"{identify(state, labels, [each.parameter.dtype for each in holdings]):x}"
+            dtypes = [each.parameter.dtype for each in holdings]
+            key = f"{mark}{identify(self._state, labels, dtypes):x}"
             self._digests[key], self._names[key] = _digests(rows), [h.name for h in holdings]
 
     def step_begins(self, will_write: bool) -> None:
@@ -108,6 +120,8 @@ class Audit:
         if self._awaits == "step":
             self._awaits = "end of step"
             self._vouch_for_modules()
+            if not self._warned_of_edits:
+                self._vouch_for_whole(now, AFTER_SCRIPT)
             self._judge(self._undoing.after_script(now))
         elif self._awaits == "next step":
             self._awaits = ""
@@ -130,20 +144,23 @@ class Audit:
         ranks, holdings = self._island.ranks, self._modules
         if holdings and ranks.rank in (0, ranks.size - 1):
             labels = [f"{each.name} {stored(each).shape} {ranks.rank}" for each in holdings]
-            self._vouch(self._state, holdings, labels, samples.take(map(stored, holdings)))
+            self._vouch(holdings, labels, samples.take(map(stored, holdings)))
 
     def _judge(self, row: int | None) -> None:
         if row is not None:
             self._island.fault(UNDONE.format(name=self._holdings[row].name))
 
-    def rewritten(self) -> str:
-        """Names a tensor that is not as the latest round left it, even in a narrower dtype."""
+    def accept_mean(self) -> None:
+        self._written = self._sample()
+
+    def rewritten(self) -> list[Holding]:
+        """The tensors that are not as the latest round left them, even in a narrower dtype."""
         if (written := self._written) is None:
-            return ""
+            return []
         now = self._sample()
         same = (now == written) | (now == written.bfloat16()) | (now == written.half())
-        changed = (~same.all(1)).nonzero().flatten().tolist()
-        return self._holdings[changed[0]].name if changed else ""
+        changed = ~same.all(1) & now.any(1)  # Memory that has been freed reads as zeros.
+        return [self._holdings[row] for row in changed.nonzero().flatten().tolist()]
 
     def note(self) -> Json:
         self._sent = self._digests, self._names
@@ -170,4 +187,9 @@ class Audit:
             first = next(
                 (i for i, (a, b) in enumerate(zip(digest, other, strict=False)) if a != b), 0
             )
-            self._island.fault(APART.format(name=names[key][first // DIGITS], who=who))
+            name = names[key][first // DIGITS]
+            if not key.startswith(AFTER_SCRIPT):
+                self._island.fault(APART.format(name=name, who=who))
+            elif not self._warned_of_edits:
+                self._warned_of_edits = True
+                log.warning(EDITED, name, who)

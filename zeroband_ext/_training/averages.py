@@ -1,4 +1,4 @@
-"""State that no optimizer trains: buffers, and frozen weights that the script rewrites.
+"""State that rounds do not train: buffers, rewritten frozen weights, an optimizer's slow weights.
 
 Islands take its plain mean after a round, in a call of its own. It has no anchor and no momentum,
 so a checkpoint needs nothing more for it. Buffers take part only under ZEROBAND_BUFFERS=shared.
@@ -7,6 +7,7 @@ so a checkpoint needs nothing more for it. Buffers take part only under ZEROBAND
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -79,8 +80,16 @@ class Averages:
         self._suffix = ""
         self.newcomer = False  # This island has taken the run's weights, but not yet its buffers.
 
-    def watch(self, structure: Structure) -> None:
-        self._structure = structure
+    def watch(self, structure: Structure, shared: Mapping[Tensor, Holding]) -> None:
+        self._structure, self._trained = structure, shared
+
+    def slow_copies(self) -> list[Holding]:
+        copies = []
+        for holding in self._trained.values():
+            for number, copy in enumerate(holding.slow):
+                pieces = [replace(p, name=f"{p.name}/slow{number}") for p in holding.pieces]
+                copies.append(Holding(copy, f"{holding.name}/slow{number}", pieces))
+        return copies
 
     def agree_on_buffers(self, paired: bool) -> None:
         """Where the ranks' weights are paired rank with rank, so is this state."""
@@ -108,7 +117,7 @@ class Averages:
         self._checksums = {name: _digest(each.own()) for name, each in buffers.items()}
         return {n: each for n, each in buffers.items() if before.get(n) != self._checksums[n]}
 
-    def note(self, rewritten: Sequence[Holding]) -> Json:
+    def note(self, rewritten: Sequence[Holding], levelled: Sequence[Holding]) -> Json:
         changed = self._changed_buffers()
         moved = self._shapes([h for h in rewritten if _is_plain(h) and h.own().is_floating_point()])
         if new := sorted(moved.keys() - self._rewritten.keys()):
@@ -117,6 +126,7 @@ class Averages:
                 *(new[0], len(new) - 1),
             )
         self._rewritten.update(moved)
+        moved |= self._shapes(levelled)
         if self._shared:
             moved |= self._shapes([h for h in changed.values() if h.own().is_floating_point()])
             checksums = {}
@@ -131,10 +141,13 @@ class Averages:
         self._average(self._all, float(own), gives_whole=own, takes_whole=True)
 
     def after_round(self, outcome: Json) -> list[Holding]:
-        """Returns the frozen weights that it has written to."""
+        """Returns the weights that it has written to."""
         self._warn_of_differences(outcome)
         contributors = outcome["contributors"]
-        givers = [each for each in contributors if each["weight"] and not said_by(each, "new")]
+        # A `sync()` straight after a round has no steps to weigh by.
+        idle = not any(each["weight"] for each in contributors)
+        weights = {c["id"]: c["weight"] or idle for c in contributors if not said_by(c, "new")}
+        givers = [island for island, weight in weights.items() if weight]
         if not givers:
             return []
         shapes = {key: shape for each in said_in(outcome, "moved") for key, shape in each.items()}
@@ -142,11 +155,11 @@ class Averages:
         self._rewritten.update(ever)
         if len(givers) < len(contributors):
             shapes |= self._all | ever
-        weight = next((each["weight"] for each in givers if each["id"] == self._island.id), 0)
+        weight = weights.get(self._island.id, 0)
         self.newcomer = False
         if len(contributors) == 1:
             return []
-        first = givers[0]["id"] == self._island.id
+        first = givers[0] == self._island.id
         return self._average(shapes, weight, gives_whole=first, takes_whole=not weight)
 
     def _average(
@@ -155,9 +168,11 @@ class Averages:
         """Whole numbers have no mean, so one island gives them, to those that are to take them."""
         if not shapes:
             return []
-        parameters = list(self._structure.parameters.values())
+        frozen = (h for p, h in self._structure.parameters.items() if p not in self._trained)
+        backed = self._structure.masters.backed
+        parameters = [*(h for h in frozen if h.parameter not in backed), *self._trained.values()]
         own: dict[str, list[tuple[Holding, Piece]]] = defaultdict(list)
-        for holding in (*parameters, *self._buffers().values()):
+        for holding in (*parameters, *self._buffers().values(), *self.slow_copies()):
             for piece in holding.pieces:
                 key = piece.name + self._suffix
                 if shapes.get(key) == list(piece.shape) and _is_plain(holding):
@@ -219,13 +234,16 @@ class Averages:
                 f" and {more} more" if more > 0 else "",
             )
 
+    def _kept_at_the_end(self) -> dict[str, Holding]:
+        buffers = self._buffers() if self._shared else {}
+        return buffers | {each.name: each for each in self.slow_copies()}
+
     def keep_final(self) -> None:
-        """Forward passes go on changing buffers after the run's end."""
-        if self._shared:
-            self._final = [(name, each.own().clone()) for name, each in self._buffers().items()]
+        """Forward passes and steps go on changing these after the run's end."""
+        self._final = [(name, each.own().clone()) for name, each in self._kept_at_the_end().items()]
 
     def restore_final(self) -> None:
-        buffers = self._buffers() if self._final else {}
+        kept = self._kept_at_the_end() if self._final else {}
         for name, values in self._final:
-            if name in buffers and buffers[name].own().shape == values.shape:
-                buffers[name].own().copy_(values)
+            if name in kept and kept[name].own().shape == values.shape:
+                kept[name].own().copy_(values)

@@ -23,6 +23,10 @@ NEAR = 0.5
 # Under weight decay, or a loss that is the weights' own norm, these can resemble the weights.
 MOMENTS = re.compile(r"exp_avg|momentum|grad|_sq|variance|velocity")
 
+# Schedule-free's copy runs ahead of the weights, and pulls them as momentum would. Together with
+# outer momentum that oscillates, so each round halves its lead.
+SCHEDULE_FREE_LEAD_KEPT = 0.5
+
 # Where a tensor was found, without the parameter or position that it belongs to.
 Label = tuple[str, ...]
 Found = tuple[Label, Tensor, Tensor | None]
@@ -92,6 +96,11 @@ class Copies:
         outside = (each for each in wrappers if not isinstance(each, nn.Module | type))
         self._wrappers[optimizer] = [weakref.ref(w) for w in outside if hasattr(w, "__weakref__")]
 
+    @property
+    def wrapped(self) -> bool:
+        """True if a wrapper's `step` may change the weights after an optimizer's."""
+        return any(self._wrappers.values())
+
     def _search(self, optimizer: Optimizer, own: Sequence[Holding]) -> Iterator[Found]:
         keepers = [each() for each in self._wrappers[optimizer]]
         if not keeps_no_copy(optimizer):
@@ -124,6 +133,9 @@ class Copies:
                 ):
                     seen.add(address)
                     by_label[found[0]].append(found)
+            schedule_free = all(callable(getattr(optimizer, m, None)) for m in ("train", "eval"))
+            for holding in own if schedule_free else ():
+                holding.lead_kept = SCHEDULE_FREE_LEAD_KEPT
             for label, all_found in by_label.items():
                 self._assign(label, _pair(all_found, own))
 

@@ -6,12 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zeroband_ext._log import log
 from zeroband_ext._stacks import deepspeed
 from zeroband_ext._training import samples
 from zeroband_ext._training.holdings import PLAIN, EncodedHolding, Holding, local_of
+from zeroband_ext._training.models import names_in
 from zeroband_ext._training.structure import BARE_MARK, Structure
 
 # Of a cosine between samples.
@@ -30,7 +31,8 @@ def stored(holding: Holding) -> Tensor:
 def size_of(holding: Holding) -> int:
     """Over all ranks."""
     shapes = {piece.name: piece.shape for piece in holding.pieces}
-    return int(getattr(holding.parameter, "ds_numel", sum(map(math.prod, shapes.values()))))
+    size = sum(map(math.prod, shapes.values())) or holding.parameter.numel()
+    return int(getattr(holding.parameter, "ds_numel", size))
 
 
 @dataclass
@@ -62,6 +64,7 @@ class Coverage:
         self._samples: dict[Tensor, Tensor] = {}
         self._with_gradient: set[Tensor] = set()
         self._followers: set[Tensor] = set()
+        self._kinds_seen: set[type] = set()
 
     def watch(
         self, structure: Structure, shared: Mapping[Tensor, Holding], names: set[str]
@@ -91,6 +94,20 @@ class Coverage:
     def resample(self, holdings: Sequence[Holding]) -> None:
         rows = samples.take(map(stored, holdings))
         self._samples.update(zip((each.parameter for each in holdings), rows, strict=True))
+
+    def see_other_module(self, module: nn.Module) -> None:
+        """For a module outside the model, such as an average of it, that is being saved."""
+        if type(module) in self._kinds_seen:
+            return
+        self._kinds_seen.add(type(module))
+        named = ((p, n) for p, n in names_in(module).items() if not nn.parameter.is_lazy(p))
+        own = [Holding(parameter, name, []) for parameter, name in named]
+        if own and _follow(own, samples.take(map(stored, own)), self._trained):
+            log.info(
+                "the script's %s is a copy or an average of the trained weights. No round reaches "
+                "it, so it stays this island's own",
+                type(module).__name__,
+            )
 
     def look(self) -> Uncovered:
         """What has moved since the last look."""

@@ -22,6 +22,7 @@ from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import notes_of, said_in
 from zeroband_ext._training.rewrites import Rewrites
 from zeroband_ext._training.saves import Save, Saves
+from zeroband_ext._training.selection import MOMENT
 from zeroband_ext._training.trainer import Source, Trainer
 
 
@@ -140,21 +141,29 @@ class DiLoCoTrainer(Trainer):
 
     def sync(self) -> None:
         self.land()
-        for _ in range(self.settings.fragments):
-            if not self.ending.finished:
-                self._finish(self._begin(copy=False))
-        self._level_slow_copies()
+        self.copies.find(self.holdings)
+        # A round with no steps behind it moves nothing, so edits since the last are averaged.
+        edited = [] if self._unshared_steps else self.audit.rewritten()
+        if self.ending.finished and not self.island.ranks.agree(MOMENT, lambda: bool(edited), any):
+            return
+        for left in reversed(range(self.settings.fragments)):
+            levelled = [] if left else [*edited, *self._averages.slow_copies()]
+            self._finish(self._begin(copy=False, levelled=levelled))
 
     def _close_run(self) -> None:
         while self._closing_rounds:
             self._finish(self._begin(copy=False))
 
-    def _begin(self, copy: bool, repeated: Flight | None = None) -> Flight:
+    def _begin(
+        self, copy: bool, repeated: Flight | None = None, levelled: Sequence[Holding] = ()
+    ) -> Flight:
         """A `repeated` round is one that a revision has taken the place of."""
         with torch.profiler.record_function("zeroband::round_begin"):
             self.structure.reshard()
             self.copies.find(self.holdings)
-            note, revises = (self._state_note, False) if repeated else self._look_around()
+            # An optimizer may make the weights that are saved from its slow ones.
+            levelled = self._averages.slow_copies() if self._closing_rounds else levelled
+            note, revises = (self._state_note, False) if repeated else self._look_around(levelled)
             fragment, tally = self._fragment, self.tally
             due = [s for s in self._slots if s.fragment == fragment and not s.holding.resized]
             sources = [(slot.holding.local(), slot.piece) for slot in due]
@@ -234,13 +243,15 @@ class DiLoCoTrainer(Trainer):
 
     def _conclude(self, outcome: Json) -> None:
         """Once any island with the same total closes the run, all of them do."""
-        self._share_state(outcome)
+        if self._share_state(outcome):
+            self.audit.accept_mean()
         total = self.ending.total
         left = [rounds - 1 for end, rounds in said_in(outcome, "closing") if end == total]
         self._closing_rounds = min(left, default=self._closing_rounds)
         if self._learn_of_end():
             self._closing_rounds = 0
             self.restore(self.holdings)  # Without any steps that overlapped the last round.
+            self._averages.restore_final()
             self.tally.forget_progress()
         elif left:
             self._close_run()
@@ -276,9 +287,10 @@ class DiLoCoTrainer(Trainer):
 
         self._write(due, write)
         for holding, values in before.items():
-            change = holding.local().float() - values
+            now = holding.local().float()
             for copy in holding.slow:
-                copy.add_(change.to(copy.device))
+                lead = (copy - values.to(copy.device, torch.float32)) * holding.lead_kept
+                copy.copy_(lead + now.to(copy.device))
         equal = [] if flight.copied else due
         backed = self.structure.masters.backed | self.hidden
         all_equal = equal and self.settings.fragments == 1
@@ -312,14 +324,10 @@ class DiLoCoTrainer(Trainer):
         self.copies.find(self.holdings)
         slots = (slot for slot in self._slots if slot.holding.parameter in tensors)
         self._write(slots, lambda local, s: staging.write(local, s.piece, self._anchor[s.span]))
-        self._level_slow_copies(tensors)
-        self.audit.forget_write()
-
-    def _level_slow_copies(self, tensors: Collection[Tensor] | None = None) -> None:
-        """An optimizer may make the weights that are saved from these, so they must agree too."""
-        for tensor, holding in self.holdings.items():
-            for copy in holding.slow if tensors is None or tensor in tensors else ():
+        for holding in (each for tensor, each in self.holdings.items() if tensor in tensors):
+            for copy in holding.slow:
                 copy.copy_(holding.local())
+        self.audit.forget_write()
 
     def start_again(self, load: Load, agreed: bool) -> Bases | None:
         if not agreed:
@@ -360,12 +368,17 @@ class DiLoCoTrainer(Trainer):
             sent_at[self._fragment] -= self._flight.weight
         return self.tally.steps - min(sent_at)
 
-    def see_save(self) -> None:
+    def _as_save(self) -> Save:
         unshared = self._unshared_steps
-        rewritten = "" if unshared else self.audit.rewritten()
-        self._saves.note(Save(self.tally.steps, unshared, rewritten), self.ending.finished)
+        # With slow weights that have been averaged, the same change is made on every island.
+        levelled = self.ending.finished and any(each.slow for each in self.holdings.values())
+        changed = [] if unshared or levelled else self.audit.rewritten()
+        return Save(self.tally.steps, unshared, changed[0].name if changed else "")
+
+    def see_save(self) -> None:
+        self._saves.note(self._as_save(), self.ending.finished)
 
     def review_saves(self) -> None:
         super().review_saves()
         if self.joined:
-            self._saves.review(self.tally.steps, self._unshared_steps, self.ending.total)
+            self._saves.review(self._as_save(), self.ending.total)

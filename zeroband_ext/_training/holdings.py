@@ -99,6 +99,7 @@ class Holding:
     # Copies that an optimizer keeps: a more exact one, and those that follow at a distance.
     master: Tensor | None = None
     slow: list[Tensor] = field(default_factory=list)
+    lead_kept: float = 1  # The part of their distance from the weights that a round leaves them.
 
     def __post_init__(self) -> None:
         self._shape = self.parameter.shape

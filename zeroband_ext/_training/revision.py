@@ -71,8 +71,12 @@ class Revisions:
             guest.proposed = True
         visitors = [tensor for guest in guests for tensor in guest.bases]
         known = (self._survey(visitors) if visitors else trainer.structure).holdings
-        resized = [tensor for tensor, each in trainer.holdings.items() if each.resized]
-        wanted = [known[each] for each in (*changes.bases, *visitors, *resized) if each in known]
+        altered = [
+            tensor
+            for tensor, each in trainer.holdings.items()
+            if each.resized or known.get(tensor, each).name != each.name
+        ]
+        wanted = [known[each] for each in (*changes.bases, *visitors, *altered) if each in known]
         shapes = _shapes_of([each for each in wanted if not each.names <= changes.local])
         orphans = {each.name for tensor, each in trainer.holdings.items() if tensor not in known}
         proposal = {

@@ -16,8 +16,16 @@ from zeroband_ext._training.coverage import stored
 from zeroband_ext._training.holdings import Holding
 
 WATCHED_TENSORS = 8
-# Of the values, the part that an early rewrite must change by over a tenth to be a load.
-MOST = 0.75
+# Weights are unrelated to the start below this correlation; a few steps leave it near 1.
+RELATED = 0.5
+# Each look waits for the device, so a script that keeps putting the weights back is left alone.
+MAX_IDLE_LOOKS = 3
+
+
+def _are_unrelated(now: Tensor, start: Tensor) -> bool:
+    varied = start.std(1) > 0
+    a, b = (rows[varied] - rows[varied].mean(1, keepdim=True) for rows in (now, start))
+    return bool(varied.any()) and bool(torch.cosine_similarity(a, b).median() < RELATED)
 
 
 class Rewrites:
@@ -30,7 +38,9 @@ class Rewrites:
         self._before_load: Tensor | None = None
         self._optimizer_loaded = False
         self._loaded_in_round = -2
-        self._edits = False
+        self._latest: Tensor | None = None  # Values of one tensor after the last step.
+        self._idle_looks = 0
+        self.expected = False  # Edits are known to happen, and are not looked at.
 
     def watch(self, holdings: Sequence[Holding]) -> None:
         self._holdings = holdings
@@ -50,6 +60,18 @@ class Rewrites:
     def accept(self) -> None:
         """What an optimizer has written is no rewrite."""
         self._versions = [each.parameter._version for each in self._watched]
+        self._latest = None if self.expected else self._few_values()
+
+    def _few_values(self) -> Tensor | None:
+        """They stay on the device, so nothing waits for them."""
+        return samples.on_device(stored(self._watched[0])) if self._watched else None
+
+    def _was_put_back(self, versions: list[int]) -> bool:
+        """As SAM does, which moves the weights only to take a gradient."""
+        before, now = self._latest, self._few_values()
+        if versions[0] == self._versions[0] or before is None or now is None:
+            return False
+        return now.dtype == before.dtype and torch.allclose(now, before, 1e-5, 1e-7)
 
     def before_model_load(self) -> None:
         if self._before_load is None:
@@ -66,18 +88,20 @@ class Rewrites:
         if versions == self._versions and before is None:
             return None
         touched = sum(a != b for a, b in zip(versions, self._versions, strict=True))
-        self._versions = versions
-        # Each look waits for the device, so a script that edits at every step is left alone.
-        if self._edits and before is None and not restored:
+        if before is None and self.expected and not restored:
             return None
+        if before is None and self._was_put_back(versions):
+            self._idle_looks += 1
+            self.expected = self._idle_looks >= MAX_IDLE_LOOKS
+            return None
+        self._versions = versions
         now = self._sample()
         if before is not None and torch.equal(now, before):
             return None  # Other weights were swapped in and out again, for an evaluation.
         back = self._first is not None and torch.equal(now, self._first)
         start = self._start if self._start is not None and self._start.shape == now.shape else now
-        far = ((now - start).abs() > start.abs() / 10).float().mean() > MOST
         wholesale = before is not None or 2 * touched > len(versions)
-        early = rounds == 0 and (before is not None or bool(far))
+        early = rounds == 0 and (before is not None or _are_unrelated(now, start))
         habit = rounds - self._loaded_in_round < 2 and not back
         if not (wholesale and (early or back or restored)) or habit:
             self._loaded_in_round = rounds if habit else self._loaded_in_round
@@ -94,10 +118,10 @@ class Rewrites:
 
     def _warn_of_edit(self) -> None:
         # An optimizer with slow weights may swap them in for an evaluation.
-        if not self._edits and not any(each.slow for each in self._holdings):
+        if not self.expected and not any(each.slow for each in self._holdings):
             log.warning(
                 "the script has rewritten weights between two steps. The change counts as this "
                 "island's progress, and goes to the whole run at the next round; to roll a run "
                 "back, restart it with a new ZEROBAND_RUN"
             )
-        self._edits = True
+        self.expected = True

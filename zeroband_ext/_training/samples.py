@@ -54,5 +54,12 @@ def take(tensors: Iterable[Tensor]) -> Tensor:
     return rows.nan_to_num_()
 
 
+def on_device(local: Tensor) -> Tensor | None:
+    readable = _readable(local)
+    if readable is None or not (count := readable.numel()):
+        return None
+    return readable.detach().take(positions_in(count, readable.device))
+
+
 def differ(a: Tensor, b: Tensor) -> list[bool]:
     return (a != b).any(1).tolist()

@@ -16,8 +16,8 @@ class Save(NamedTuple):
 
 def _warn_of_rewrite(save: Save) -> None:
     rank_log.warning(
-        "%s was changed after the last round and before the save at step %d, so what was saved "
-        "may not be the shared model. Save before loading other weights, such as the best ones",
+        "%s was changed after the last round, at step %d, so what was saved may not be the shared "
+        "model. Call zeroband_ext.sync() after the change, which gives every island the mean",
         save.rewritten,
         save.step,
     )
@@ -34,11 +34,12 @@ class Saves:
             self._warned = True
             _warn_of_rewrite(save)
 
-    def review(self, steps: int, unshared: int, total: int) -> None:
-        """At exit. A script may take one more step after its last save."""
+    def review(self, now: Save, total: int) -> None:
+        """At exit. A script may take one more step after its last save, or save in another way."""
+        steps, unshared = now.step, now.unshared
         last = self._last if self._last and self._last.step >= steps - 1 else None
-        if last and last.rewritten and not self._warned:
-            _warn_of_rewrite(last)
+        if (last or now).rewritten and not self._warned:
+            _warn_of_rewrite(last or now)
         if last and last.step < steps:
             if last.unshared:
                 log.warning(

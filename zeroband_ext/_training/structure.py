@@ -128,10 +128,15 @@ def _read(
             if persistent and (buffer is None or id(buffer) not in seen_buffers):
                 seen_buffers.add(id(buffer))
                 root.buffers[models.join(path, key)] = weakref.ref(inner), key
-    for parameter, name in models.names_in(module).items():
+    present = {p: models.join(prefix, name) for p, name in models.names_in(module).items()}
+    in_use = set(present.values())
+    for parameter, name in present.items():
         if parameter not in root.parameters and not nn.parameter.is_lazy(parameter):
-            name = names.get(parameter) or models.join(prefix, name)
-            root.parameters[parameter] = holding_of(parameter, name)
+            # Pruning renames a parameter. It keeps its name in the run, unless another takes that.
+            earlier = names.get(parameter, name)
+            root.parameters[parameter] = holding_of(
+                parameter, name if earlier in in_use else earlier
+            )
     root.parameters = {p: each for p, each in root.parameters.items() if p not in taken}
     return root
 

@@ -131,7 +131,7 @@ class Trainer(abc.ABC):
         self.structure = structure
         self.version += 1
         self.coverage.watch(structure, self.holdings, set(layout.shapes_in(self.model)))
-        self._averages.watch(structure)
+        self._averages.watch(structure, self.holdings)
 
     def _lay_out(
         self, structure: Structure, holdings: Sequence[Holding], start: Callable[[Holding], Tensor]
@@ -218,10 +218,10 @@ class Trainer(abc.ABC):
         fresh: Collection[Tensor],
     ) -> None:
         """Shares other tensors. Those that were shared keep their state, unless `fresh`."""
-        kept: dict[Tensor, dict[Piece, dict[str, Tensor]]] = defaultdict(dict)
+        kept: dict[Tensor, dict[int, dict[str, Tensor]]] = defaultdict(dict)
         for slot in self._slots:
             if slot.holding.parameter not in fresh and not slot.holding.resized:
-                kept[slot.holding.parameter][slot.piece] = self._arrays(slot)
+                kept[slot.holding.parameter][slot.piece.start] = self._arrays(slot)
 
         def base(holding: Holding) -> Tensor:
             saved, local = bases.get(holding.parameter), holding.local()
@@ -232,7 +232,7 @@ class Trainer(abc.ABC):
             return first[record.ANCHOR] if first else base(holding)
 
         def source(slot: Slot) -> dict[str, tuple[Tensor, Piece]]:
-            if arrays := kept[slot.holding.parameter].get(slot.piece):
+            if arrays := kept[slot.holding.parameter].get(slot.piece.start):
                 return {key: (values, slot.piece.alone()) for key, values in arrays.items()}
             return {record.ANCHOR: (base(slot.holding), slot.piece)}
 
@@ -375,8 +375,11 @@ class Trainer(abc.ABC):
         modules = [each for each in moving if not each.name.startswith(BARE_MARK)]
         return modules if bare >= MASTERS_AT_LEAST * sum(map(size_of, modules)) else []
 
-    def _look_around(self) -> tuple[Json, bool]:
-        """Before a round. Returns this rank's note, and whether it asks for a revision."""
+    def _look_around(self, levelled: Sequence[Holding] = ()) -> tuple[Json, bool]:
+        """Before a round. Returns this rank's note, and whether it asks for a revision.
+
+        The islands will take the mean of the `levelled` tensors after the round.
+        """
         if self.structure.changed():
             self.revisions.resurvey()
         found = self.coverage.look()
@@ -389,7 +392,7 @@ class Trainer(abc.ABC):
             self.hidden |= {each.parameter for each in hidden}
             moving = [each for each in moving if each.parameter not in self.hidden]
         proposal = self.revisions.proposal(moving)
-        self._state_note = self._averages.note(found.rewritten)
+        self._state_note = self._averages.note(found.rewritten, levelled)
         return {**proposal, **self._state_note}, bool(proposal)
 
     def _launch(
@@ -438,11 +441,14 @@ class Trainer(abc.ABC):
             (each for each in outcome["contributors"] if each["id"] == self.island.id), None
         )
 
-    def _share_state(self, outcome: Json) -> None:
-        """After a round, or a join that went through one: buffers, and the run's end."""
+    def _share_state(self, outcome: Json) -> bool:
+        """After a round, or a join that went through one. True if it has written to weights."""
         self._met_others |= len(outcome["contributors"]) > 1
         if outcome["ballot"]:
-            self.coverage.resample(self._averages.after_round(outcome))
+            written = {each.parameter for each in self._averages.after_round(outcome)}
+            self.coverage.resample([h for h in self.coverage.others if h.parameter in written])
+            return bool(written)
+        return False
 
     def _learn_of_end(self) -> bool:
         """True if the run has ended just now."""

@@ -41,6 +41,7 @@ class DiLoCoHook(Hook[DiLoCoTrainer]):
 
     def _meet(self, trainer: DiLoCoTrainer, optimizer: Optimizer, is_new: bool) -> None:
         trainer.copies.watch(optimizer, calls.wrappers_of(optimizer))
+        trainer.rewrites.expected |= trainer.copies.wrapped
         self._new_optimizer |= is_new
 
     def see_nested(self, optimizer: Optimizer) -> None:

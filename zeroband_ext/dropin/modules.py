@@ -16,21 +16,24 @@ def install() -> None:
     _compat.install("model_state", {"state_dict": _state_dict, "load_state_dict": _load_state_dict})
 
 
-def _trainer_of(module: nn.Module) -> DiLoCoTrainer | None:
+def _trainer() -> DiLoCoTrainer | None:
     presence = _process.presence
     trainer = presence.trainer if presence and not presence.ended else None
-    ours = isinstance(trainer, DiLoCoTrainer) and trainer.joined
-    return trainer if ours and trainer.structure.has_module(module) else None  # type: ignore[return-value,union-attr]
+    return trainer if isinstance(trainer, DiLoCoTrainer) and trainer.joined else None
 
 
 def _state_dict(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     outermost = not args and kwargs.get("destination") is None
-    if outermost and (trainer := _trainer_of(module)):
-        trainer.see_save()
+    if outermost and (trainer := _trainer()):
+        # It may be a wrapper that was put around the model for the save.
+        if any(map(trainer.structure.has_module, module.modules())):
+            trainer.see_save()
+        else:
+            trainer.coverage.see_other_module(module)
     return original(module, *args, **kwargs)
 
 
 def _load_state_dict(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if trainer := _trainer_of(module):
+    if (trainer := _trainer()) and trainer.structure.has_module(module):
         trainer.rewrites.before_model_load()
     return original(module, *args, **kwargs)
