@@ -19,6 +19,19 @@ from zeroband_ext._torch_names import Name
 CONVERSIONS = f"{_compat.DCP}.state_dict"
 
 
+@pytest.fixture(autouse=True)
+def _check_torch_afresh(cluster, monkeypatch):
+    """Other tests share the fork server's check of torch, which these tests change."""
+    launch = cluster.launch
+
+    def launch_unchecked(*args, **kwargs):
+        island = launch(*args, **kwargs)
+        island.start(lambda _: _compat.problems.cache_clear())
+        return island
+
+    monkeypatch.setattr(cluster, "launch", launch_unchecked)
+
+
 def rename(module, old, keep=False):
     """As a new release would, in all code under `module`. `keep` leaves the old name, unused."""
 

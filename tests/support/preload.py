@@ -2,12 +2,20 @@
 
 import gc
 
+import pytest  # noqa: F401
 import torch._dynamo
 import torch.distributed.optim
 import torch.distributed.pipelining
-import torch.distributed.tensor.parallel  # noqa: F401
+import torch.distributed.tensor.parallel
+import torch.testing._comparison  # noqa: F401
 
+import benchmarks.wan  # noqa: F401
+import tests.support.checkpointing
+import tests.support.script  # noqa: F401
 import zeroband_ext._api
 import zeroband_ext.dropin.lifecycle  # noqa: F401
+from zeroband_ext import _compat
 
+for feature in _compat.FEATURES:
+    _compat.problems(feature)
 gc.freeze()
