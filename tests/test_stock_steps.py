@@ -346,3 +346,16 @@ def test_a_step_in_a_cuda_graph_is_refused_by_name_and_the_recipe_works(cluster)
     with pytest.raises(RankError, match=r"captured in a CUDA graph.*DiLoCo\(model\)"):
         cluster.island("a", min_islands=1).do(capture, explicit=False)
     assert cluster.island("b", min_islands=1).do(capture, explicit=True)
+
+
+def test_a_remade_optimizer_that_is_primed_takes_no_step_by_it(cluster):
+    def train(script):
+        script.build(layouts.ddp)
+        script.train(2)
+        script.optimizer = toy.sgd(script.model.parameters())
+        for each in script.model.parameters():
+            each.grad = torch.zeros_like(each)
+        script.optimizer.step()
+        return script.train(4)
+
+    assert_two_rounds(cluster, train, ranks=2)

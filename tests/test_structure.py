@@ -205,6 +205,21 @@ def perturb(script, model, made):
     made.append(weakref.ref(delta))
 
 
+def perturb_in_place(script, model, made, steps=3):
+    if not hasattr(script, "delta"):
+        script.delta = torch.zeros(4, requires_grad=True)
+        script.attack = torch.optim.SGD([script.delta], lr=1)
+    script.delta.data.zero_()
+    for _ in range(steps):
+        script.delta.grad = torch.full((4,), float(ord(script.name)))
+        script.attack.step()
+    script.check = lambda: script.delta.tolist() == [-steps * ord(script.name)] * 4
+
+
+def perturb_in_one_step(script, model, made):
+    perturb_in_place(script, model, made, steps=1)
+
+
 def try_a_copy(script, model, made):
     trial = copy.deepcopy(model)
     linear.train(trial, linear.sgd(trial.parameters()), "trial", 4)
@@ -234,6 +249,8 @@ def long_probe_on_one_island(script, model, made):
     ("guest", "ranks"),
     [
         (perturb, 2),
+        (perturb_in_place, 1),
+        (perturb_in_one_step, 1),
         (try_a_copy, 1),
         (probe_on_one_island, 1),
         (probe_on_one_rank, 2),
@@ -253,6 +270,7 @@ def test_guests_stay_local_and_are_let_go(cluster, guest, ranks, first):
                 guest(script, model, made)
         gc.collect()
         assert not any(each() is not None for each in made)
+        assert getattr(script, "check", lambda: True)()
         assert zeroband_ext.status().global_step == 9
         return linear.weights_of(model)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from zeroband_ext._training import samples
 from zeroband_ext._training.holdings import has_memory, is_wrapper, local_of
 
 # A script that makes an optimizer at every step must not pay for a copy of its tensors each time.
@@ -29,10 +30,30 @@ class Guest:
     first_step: int
     last_step: int
     proposed: bool = False
+    # It is used as scratch: reset between its steps, or solved for anew in each iteration.
+    scratch: bool = False
+    latest: Tensor | None = None  # Some of its values after its last step.
+
+    @property
+    def is_bare(self) -> bool:
+        return not all(isinstance(each, nn.Parameter) for each in self.bases)
+
+    def _few_values(self) -> Tensor | None:
+        undecided = not (self.proposed or self.scratch)
+        return samples.on_device(local_of(next(iter(self.bases)))) if undecided else None
+
+    def before_step(self, step: int) -> None:
+        before, now = self.latest, self._few_values()
+        reset = before is not None and now is not None and not now.equal(before)
+        self.scratch |= reset or (self.is_bare and step == self.last_step)
+        self.last_step = step
+
+    def after_step(self) -> None:
+        self.latest = self._few_values()
 
     def has_lasted(self, since: int) -> bool:
         """A bare tensor, such as a perturbation, may well serve a few steps and go."""
-        if all(isinstance(each, nn.Parameter) for each in self.bases):
+        if not self.is_bare:
             return self.last_step > self.first_step
         return self.first_step <= since and self.last_step > self.first_step + 1
 
@@ -59,7 +80,7 @@ class Changes:
         """Before each step of an optimizer that has nothing of the model."""
         guest = self.guests.get(optimizer)
         if guest is not None and tensors[0] in guest.bases:
-            guest.last_step = step
+            guest.before_step(step)
             return
         self.guest_copies += 1
         copies = self.guest_copies <= GUEST_COPIES_PER_ROUND

@@ -69,7 +69,14 @@ class Revisions:
         ]
         for guest in guests:
             guest.proposed = True
-        visitors = [tensor for guest in guests for tensor in guest.bases]
+            if guest.scratch:
+                log.warning(
+                    "a tensor of shape %s outside the model has its own optimizer, and is reset or "
+                    "solved for anew between the model's steps, so it stays this island's own. To "
+                    "share it, give it to the model's optimizer",
+                    list(next(iter(guest.bases)).shape),
+                )
+        visitors = [tensor for guest in guests if not guest.scratch for tensor in guest.bases]
         known = (self._survey(visitors) if visitors else trainer.structure).holdings
         altered = [
             tensor

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from zeroband_ext._process import Presence
 from zeroband_ext._training.changes import base_of
 from zeroband_ext._training.ending import Progress
+from zeroband_ext._training.holdings import local_of
 from zeroband_ext._training.trainer import Trainer
 from zeroband_ext.dropin import calls, first_model, optimizer_state, optimizers, succession, turns
 from zeroband_ext.dropin.iterations import Iterations
@@ -42,7 +43,7 @@ class Hook(abc.ABC, Generic[T]):
         self._outsiders: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._guest: weakref.ref[Optimizer] | None = None  # While it is in its step.
         self._passes_at_turn = 0
-        self._empty_calls = 0
+        self._empty_calls = -1, 0  # At which step, and how many.
         self._short_models = 0
         self._undo: list[Callable[[], None]] = []
 
@@ -81,18 +82,21 @@ class Hook(abc.ABC, Generic[T]):
 
     def _is_real(self, optimizer: Optimizer, has_closure: bool) -> bool:
         """False for a call that only makes the optimizer's state, as before a checkpoint's load."""
-        tensors = optimizers.parameters_of(optimizer)
-        if self.trainer is not None:
-            return has_closure or not calls.has_zero_rates(optimizer) or calls.has_gradient(tensors)
-        ranks = self.presence.island.ranks
-        unfit = any(each.is_complex() for each in optimizers.parameters_of(optimizer))
-        if has_closure or unfit or calls.has_gradient(tensors):
+        trainer, ranks = self.trainer, self.presence.island.ranks
+        zero_rates = calls.has_zero_rates(optimizer)
+        if has_closure or (trainer and not zero_rates and self._turns.knows(optimizer)):
             return True
+        tensors = list(optimizers.parameters_of(optimizer))
+        if calls.has_gradient(tensors) or any(each.is_complex() for each in tensors):
+            return True
+        if trainer is not None and (zero_rates or not any(local_of(t).numel() for t in tensors)):
+            return not zero_rates
         # This rank may only have been dealt the zeros of a real step.
-        self._empty_calls += 1
-        topic = f"empty/{self._empty_calls}"
-        all_empty = ranks.all_come(topic, ZERO_GRADIENT_SECONDS, unless="first step")
-        return not all_empty and ranks.announced("first step")
+        step = trainer.steps_in_all if trainer else -1
+        self._empty_calls = step, 1 + self._empty_calls[1] * (self._empty_calls[0] == step)
+        news = "" if trainer else "first step"
+        all_empty = ranks.all_come(f"empty/{self._empty_calls}", ZERO_GRADIENT_SECONDS, news)
+        return not all_empty and (trainer is not None or ranks.announced(news))
 
     def _start(self, optimizer: Optimizer | None, steps: int = 0, stepped: bool = False) -> T:
         """Begins with a model: the script's first, or its next, which has taken `steps` already."""
@@ -224,6 +228,7 @@ class Hook(abc.ABC, Generic[T]):
     def _after_guest(self, optimizer: Optimizer) -> None:
         guest, self._guest = self._guest, None
         if self.trainer is not None and guest is not None and guest() is optimizer:
+            self.trainer.changes.guests[optimizer].after_step()
             if steps := self._succession.after(optimizer, self.trainer):
                 self._start(optimizer, steps)
             elif self._iterations.drop(self._turns.key_of(optimizer)):
