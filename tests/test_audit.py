@@ -351,3 +351,35 @@ def test_weights_that_are_moved_and_put_back_and_a_separate_average_are_no_fault
     toy.assert_close(together(islands, train), [linear.after(2)] * 2, 1e-4)
     assert islands[0].warnings == []
     assert "AveragedModel is a copy or an average of the trained weights" in islands[0].log
+
+
+def test_a_second_module_that_is_trained_by_hand_joins_the_rounds(cluster):
+    def train(script):
+        model, policy = linear.Model(), linear.Model(1, {"policy": (4, 4)})
+        optimizer, target = linear.sgd(model.parameters()), copy.deepcopy(model)
+        for step in range(9):
+            (gradient,) = torch.autograd.grad(policy(script.name, step), policy.policy)
+            policy.policy.data -= linear.LR * gradient
+            linear.train(model, optimizer, script.name, range(step, step + 1))
+            target.first.data.lerp_(model.first.data, 0.1)
+        return linear.weights_of(model), linear.weights_of(policy), linear.weights_of(target)
+
+    a, b = together(cluster.islands("ab"), train)
+    toy.assert_identical(a[:2], b[:2])
+    toy.assert_close(a[0], linear.after(3), 1e-4)
+    assert not torch.equal(a[2]["first"], b[2]["first"])
+
+
+def test_a_constant_attribute_that_differs_is_named_and_a_cache_is_not(cluster):
+    def train(script):
+        model = linear.Model()
+        model.projection, model.table = linear.noise(script.name, shape=(4, 4)), torch.arange(9.0)
+        optimizer = linear.sgd(model.parameters())
+        for step in range(6):
+            model.cache = linear.noise(script.name, step, shape=(4, 4))
+            linear.train(model, optimizer, script.name, range(step, step + 1))
+
+    a, _ = islands = cluster.islands("ab")
+    together(islands, train)
+    (warning,) = a.warnings
+    assert warning.startswith("the tensor projection is a plain attribute")

@@ -25,7 +25,7 @@ from zeroband_ext._training.holdings import (
     holding_of,
 )
 from zeroband_ext._training.layout import PAIRED_MARK
-from zeroband_ext._training.notes import said_by, said_in
+from zeroband_ext._training.notes import differing, said_by, said_in
 from zeroband_ext._training.structure import Structure
 
 VALUES_PER_CALL = 1 << 24
@@ -218,13 +218,7 @@ class Averages:
                 staging.write(local, piece, exact.to(local.dtype))
 
     def _warn_of_differences(self, outcome: Json) -> None:
-        seen: dict[tuple[str, int], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
-        for each in outcome["contributors"]:
-            for checksums in said_by(each, "buffers"):
-                for name, (count, value) in checksums.items():
-                    seen[name, count][each["id"]].add(value)
-        apart = {name for (name, _), by in seen.items() if not set.intersection(*by.values())}
-        if names := sorted(apart - self._differing):
+        if names := sorted(differing(outcome, "buffers") - self._differing):
             self._differing.update(names)
             more = len(names) - NAMED_BUFFERS
             log.warning(

@@ -45,7 +45,7 @@ def _cosines(a: Tensor, b: Tensor) -> Tensor:
     return torch.cosine_similarity(a, b, dim=-1, eps=1e-20)
 
 
-def _follow(moved: Sequence[Holding], before: Tensor, trained: Collection[Holding]) -> bool:
+def follow(moved: Sequence[Holding], before: Tensor, trained: Collection[Holding]) -> bool:
     """True for a teacher or a target network: most of it is near trained twins, or nears them."""
     twins = defaultdict(list)
     for each in trained:
@@ -73,7 +73,7 @@ class Coverage:
         covered = {
             p for p, each in structure.parameters.items() if p in shared or each.names & names
         }
-        self._trained = [each for p, each in structure.parameters.items() if p in covered]
+        self.trained = [each for p, each in structure.parameters.items() if p in covered]
         bare = (h for root in structure.roots if not root.module for h in root.holdings.values())
         self.others = [
             *(each for p, each in structure.parameters.items() if p not in covered),
@@ -102,7 +102,7 @@ class Coverage:
         self._kinds_seen.add(type(module))
         named = ((p, n) for p, n in names_in(module).items() if not nn.parameter.is_lazy(p))
         own = [Holding(parameter, name, []) for parameter, name in named]
-        if own and _follow(own, samples.take(map(stored, own)), self._trained):
+        if own and follow(own, samples.take(map(stored, own)), self.trained):
             log.info(
                 "the script's %s is a copy or an average of the trained weights. No round reaches "
                 "it, so it stays this island's own",
@@ -120,7 +120,7 @@ class Coverage:
         moved = [row for row, differs in enumerate(samples.differ(before, after)) if differs]
         rows = [row for row in moved if others[row].parameter not in self._with_gradient]
         unexplained = [others[row] for row in rows]
-        if unexplained and _follow(unexplained, before[rows], self._trained):
+        if unexplained and follow(unexplained, before[rows], self.trained):
             self._followers.update(each.parameter for each in unexplained)
             log.info(
                 "%s and %d more tensors follow the trained weights, as a teacher does, and stay "

@@ -13,9 +13,10 @@ WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 T = TypeVar("T")
 
 
-def live_instances(kind: type[T], frozen_too: bool = False) -> list[T]:
+def live_instances(kind: type[T], frozen_too: bool = False, collect: bool = True) -> list[T]:
     """`gc.freeze()` hides objects. Looking among them freezes all younger ones as well."""
-    gc.collect()  # Ranks must not differ by when their garbage was last collected.
+    if collect:
+        gc.collect()  # Ranks must not differ by when their garbage was last collected.
     thaw = frozen_too and gc.get_freeze_count() > 0
     if thaw:
         gc.unfreeze()

@@ -1,6 +1,7 @@
 """What ranks tell the whole run with a round: a line of JSON each, unless it repeats another's."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,3 +19,13 @@ def said_by(contributor: Json, key: str) -> list[Any]:
 
 def said_in(outcome: Json, key: str) -> Iterator[Any]:
     return (value for each in outcome["contributors"] for value in said_by(each, key))
+
+
+def differing(outcome: Json, key: str) -> set[str]:
+    """Of tensors noted as `name: [size, digest]`, those that the islands disagree on."""
+    seen: dict[tuple[str, int], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for each in outcome["contributors"]:
+        for digests in said_by(each, key):
+            for name, (size, digest) in digests.items():
+                seen[name, size][each["id"]].add(digest)
+    return {name for (name, _), by in seen.items() if not set.intersection(*by.values())}

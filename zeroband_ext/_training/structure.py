@@ -45,6 +45,10 @@ class Structure:
         self.masters = found
         self.parameters = {p: each for root in roots for p, each in root.parameters.items()}
         self.holdings = {p: each for root in roots for p, each in root.holdings.items()}
+        # An optimizer of a suspected module is no optimizer of the model.
+        self.trainable = {
+            p: each for r in roots if not r.suspected for p, each in r.holdings.items()
+        }
 
     def around(self, tensors: Collection[Tensor]) -> "Structure":
         """Only the roots that have any of these, so that the rest can be freed."""

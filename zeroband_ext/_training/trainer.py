@@ -16,7 +16,9 @@ from zeroband_ext._log import log
 from zeroband_ext._settings import Settings
 from zeroband_ext._training import fingerprints, layout, record, resume, staging
 from zeroband_ext._training.averages import Averages
+from zeroband_ext._training.bystanders import Bystanders
 from zeroband_ext._training.changes import Bases, Changes, Load
+from zeroband_ext._training.constants import Constants
 from zeroband_ext._training.coverage import Coverage, size_of
 from zeroband_ext._training.ending import Ending
 from zeroband_ext._training.flight import LINEAGE_FIELDS, Flight, record_of, sent_values, tally_of
@@ -68,6 +70,7 @@ class Trainer(abc.ABC):
         self.ending = Ending(settings)
         self.changes = Changes()
         self.coverage = Coverage()
+        self.bystanders = Bystanders()
         self.revisions = Revisions(self)
         self.journal = Journal(island)
         self._averages = Averages(island)
@@ -206,6 +209,8 @@ class Trainer(abc.ABC):
         self._lay_out(structure, holdings, lambda each: arrays(each)[record.ANCHOR])
         values = self._fill(lambda s: {k: (v, s.piece) for k, v in arrays(s.holding).items()})
         self._restore(resumed, saved)
+        self._constants = Constants(structure.modules)
+        self.bystanders.find(structure)
         self._origin = self.lineage["id"]
         if not (whole and mode == "diloco"):
             self._identify(values)
@@ -382,6 +387,10 @@ class Trainer(abc.ABC):
         """
         if self.structure.changed():
             self.revisions.resurvey()
+        by_hand = [] if self.scope else self.bystanders.look(self.structure, self.coverage.trained)
+        if by_hand:
+            self.changes.bases |= dict.fromkeys(by_hand)
+            self.revisions.resurvey()
         found = self.coverage.look()
         moving = [each for each in found.trained if each.parameter not in self.changes.bases]
         moving = [each for each in moving if not each.names <= self.changes.local]
@@ -393,6 +402,7 @@ class Trainer(abc.ABC):
             moving = [each for each in moving if each.parameter not in self.hidden]
         proposal = self.revisions.proposal(moving)
         self._state_note = self._averages.note(found.rewritten, levelled)
+        self._state_note |= self._constants.note(self.structure.modules)
         return {**proposal, **self._state_note}, bool(proposal)
 
     def _launch(
@@ -473,6 +483,7 @@ class Trainer(abc.ABC):
         if own is None:
             return
         self.rounds += 1
+        self._constants.compare(outcome)
         self.journal.round(outcome, self.tally.steps, time.monotonic() - flight.began)
         if self._sameness:
             notes = {each["name"]: notes_of(each)[0] for each in outcome["contributors"]}

@@ -152,7 +152,7 @@ class Hook(abc.ABC, Generic[T]):
         self._turns.forget()
         self._succession.reset()
         self._join(trainer, optimizer)
-        known = trainer.structure.holdings
+        known = trainer.structure.trainable
         awaited = {
             self._turns.key_of(each): {
                 id(p) for p in optimizers.all_parameters_of(each) if p in known
@@ -221,6 +221,7 @@ class Hook(abc.ABC, Generic[T]):
             self._start(optimizer)
             return True
         trainer.changes.visit(optimizer, turn.tensors, trainer.tally.steps)
+        trainer.bystanders.excuse(turn.tensors)
         self._guest = weakref.ref(optimizer)
         self.turn_count += self._succession.unshared_steps > 0
         return False

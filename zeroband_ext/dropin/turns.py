@@ -75,7 +75,7 @@ class Turns:
 
 def sort(turn: Turn, trainer: Trainer) -> None:
     """The first look at a turn may find that the modules have changed."""
-    known = trainer.structure.holdings
+    known = trainer.structure.trainable
     unknown = [each for each in turn.tensors if each not in known]
     if turn.is_new and len(unknown) < len(turn.tensors):
         if unknown or trainer.structure.changed():
@@ -84,7 +84,7 @@ def sort(turn: Turn, trainer: Trainer) -> None:
         structure = trainer.structure
         if not structure.abandoned and structure.changed():
             trainer.revisions.resurvey()
-    known, local = trainer.structure.holdings, trainer.changes.local
+    known, local = trainer.structure.trainable, trainer.changes.local
     own = [each for each in turn.tensors if each in known]
     stale = {each for each in own if each in trainer.holdings and trainer.holdings[each].resized}
     turn.ids, turn.version = frozenset(map(id, own)), trainer.version
