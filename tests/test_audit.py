@@ -382,4 +382,61 @@ def test_a_constant_attribute_that_differs_is_named_and_a_cache_is_not(cluster):
     a, _ = islands = cluster.islands("ab")
     together(islands, train)
     (warning,) = a.warnings
-    assert warning.startswith("the tensor projection is a plain attribute")
+    assert warning.startswith("the attribute projection never changes, differs")
+
+
+def test_a_separate_frozen_module_that_differs_is_named_and_a_copy_is_not(cluster):
+    def train(script, differs):
+        model = linear.Model(ord(script.name))
+        script.copy = copy.deepcopy(model)
+        script.encoder = nn.Linear(4, 4)
+        script.encoder.weight.data = linear.noise(differs and script.name, shape=(4, 4))
+        linear.train(model, linear.sgd(model.parameters()), script.name, 3)
+
+    for differs in (False, True):
+        a, _ = islands = cluster.islands("ab")
+        together(islands, train, differs)
+        assert [each.split(",")[0] for each in a.warnings] == [
+            "weight of a separate Linear never changes"
+        ] * differs
+        cluster.kill_all()
+
+
+def test_bare_tensors_in_another_order_stop_the_run(cluster):
+    def train(script):
+        tensors = [linear.noise(name, shape=(8,)) for name in "xy"]
+        optimizer = linear.sgd(tensors[:: 1 if script.name == "a" else -1])
+        for _ in range(3):
+            for each in tensors:
+                each.grad = torch.ones(8)
+            optimizer.step()
+
+    for pending in [island.start(train) for island in cluster.islands("ab")]:
+        with pytest.raises(RankError, match="in another order, so rounds mix tensor #0"):
+            pending.result()
+
+
+def test_a_bias_that_is_moved_by_hand_is_no_teacher(cluster):
+    def train(script):
+        model = linear.Model()
+        model.bias = nn.Parameter(model.third.detach().clone(), requires_grad=False)
+        optimizer = linear.sgd(model.parameters())
+        for step in range(6):
+            linear.train(model, optimizer, script.name, range(step, step + 1))
+            model.bias += ord(script.name) - 96
+        zeroband_ext.sync()
+        return model.bias - linear.Model().third.detach()
+
+    biases = together(cluster.islands("ab", total_steps=6), train)
+    toy.assert_close(biases, [torch.full((9,), 6 * 1.5)] * 2)
+
+
+def test_a_loop_that_nothing_can_see_is_warned_of_at_exit(cluster):
+    def train(script):
+        script.build()
+        script.model.head.weight.data += 1
+        script.leave()
+
+    a = cluster.island("a")
+    a.do(train)
+    assert len(a.warnings) == 1 and "this island shared nothing" in a.warnings[0]

@@ -366,6 +366,24 @@ def test_loaded_weights_are_a_start_and_not_progress(cluster, when):
     )
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+def test_weights_that_are_reordered_for_a_new_optimizer_get_no_momentum(cluster, in_place):
+    def train(script):
+        model = linear.Model()
+        linear.train(model, linear.sgd(model.parameters()), script.name, 3)
+        if in_place:
+            model.first.data.copy_(model.first.data.flip(0))
+        else:
+            model.first.data = model.first.data.flip(0)
+        return linear.train(model, linear.sgd(model.parameters()), script.name, range(3, 6))
+
+    start = linear.after(1)
+    start["first"] = start["first"].flip(0)
+    assert_all(
+        together(cluster.islands("ab"), train), linear.expected(start, linear.periods(1, first=3))
+    )
+
+
 def test_a_joiners_late_load_does_not_throw_the_run_back(cluster):
     def join(script):
         script.build(seed=5)

@@ -1,55 +1,96 @@
-"""Tensors that a module keeps as plain attributes, such as a random projection.
+"""What no round carries, and islands must nevertheless have in common from the start.
 
-No checkpoint has them and no round carries them. If they never change and differ between islands,
-the islands compute different functions from the same weights.
+That is a module's constant attributes, such as a random projection; a separate frozen module, such
+as an encoder; and the order of the tensors that are matched by position.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Collection, Sequence
 
 from torch import Tensor, nn
 
-from zeroband_ext._island import Json
+from zeroband_ext._island import Island, Json
 from zeroband_ext._log import log, printable
 from zeroband_ext._training import models, samples
+from zeroband_ext._training.coverage import follow, stored
 from zeroband_ext._training.fingerprints import identify
-from zeroband_ext._training.notes import differing
+from zeroband_ext._training.holdings import Holding
+from zeroband_ext._training.notes import differing, said_in
+from zeroband_ext._training.structure import BARE_MARK, Structure
 
 FEWEST_VALUES = 8
+DIFFERS = (
+    "%s never changes, differs between the islands, and is in no round, so one set of weights may "
+    "mean other things on each. Seed or load it alike everywhere"
+)
+OTHER_ORDER = (
+    "the islands have the same tensors outside any module, but in another order, so rounds mix "
+    "tensor {} with another layer. Give them to the optimizer in a fixed order, not that of a set"
+)
 
 
-def _digests(roots: Sequence[nn.Module]) -> dict[str, list[int]]:
+def _digests(tensors: dict[str, Tensor]) -> dict[str, list[int]]:
     """Coarse, as two kinds of device may compute one table with other last bits."""
+    rows = samples.take(tensors.values()).bfloat16().tolist()
+    return {
+        n: [t.numel(), identify(row)] for (n, t), row in zip(tensors.items(), rows, strict=True)
+    }
+
+
+def _weights_of(module: nn.Module) -> list[Holding]:
+    named = models.names_in(module).items()
+    return [Holding(p, name, []) for p, name in named if not nn.parameter.is_lazy(p)]
+
+
+def _constants_in(roots: Sequence[nn.Module], others: Sequence[nn.Module]) -> dict[str, Tensor]:
     found = {
-        models.join(path, key): value
+        f"the attribute {models.join(path, key)}": value
         for root in roots
         for path, module in models.walk(root, "", set())
         for key, value in vars(module).items()
-        if type(value) is Tensor and not value.requires_grad and value.numel() >= FEWEST_VALUES
+        if type(value) is Tensor and not value.requires_grad
     }
-    rows = samples.take(found.values()).bfloat16().tolist()
-    return {n: [t.numel(), identify(row)] for (n, t), row in zip(found.items(), rows, strict=True)}
+    for module in others:
+        for first in _weights_of(module)[:1]:
+            found[f"{first.name} of a separate {type(module).__name__}"] = stored(first)
+    return {name: each for name, each in found.items() if each.numel() >= FEWEST_VALUES}
+
+
+def _is_separate(module: nn.Module, structure: Structure, trained: Collection[Holding]) -> bool:
+    """A copy of the model is not: it differs wherever the first weights do."""
+    own = _weights_of(module)
+    if not own or any(each.parameter in structure.parameters for each in own):
+        return False
+    return not follow(own, samples.take(map(stored, own)), trained)
 
 
 class Constants:
-    def __init__(self, roots: Sequence[nn.Module]) -> None:
-        self._digests = _digests(roots)
+    def __init__(self, structure: Structure, trained: Collection[Holding]) -> None:
+        """Before the island joins, while its weights are still its own."""
+        roots = models.outermost(models.live_instances(nn.Module, collect=False))
+        others = [each for each in roots if _is_separate(each, structure, trained)]
+        kinds = [type(each) for each in others]
+        others = [each for each in others if kinds.count(type(each)) == 1]  # Or names would clash.
+        self._others = [weakref.ref(each) for each in others]
+        self._digests = _digests(_constants_in(structure.modules, others))
+        bare = (h for h in structure.holdings.values() if h.name.startswith(BARE_MARK))
+        self._bare = _digests({each.name: stored(each) for each in bare})
         self._proven = False
 
-    def note(self, roots: Sequence[nn.Module]) -> Json:
-        """Those that have changed by the first round are caches or activations."""
+    def note(self, structure: Structure) -> Json:
+        """What has changed by the first round is a cache, an activation or an average."""
         if self._digests and not self._proven:
-            now, self._proven = _digests(roots), True
-            self._digests = {
-                name: own for name, own in self._digests.items() if now.get(name) == own
-            }
-        return {"constants": self._digests} if self._digests else {}
+            others = [module for each in self._others if (module := each()) is not None]
+            now, self._proven = _digests(_constants_in(structure.modules, others)), True
+            self._digests = {n: own for n, own in self._digests.items() if now.get(n) == own}
+        said = {"constants": self._digests, "bare": self._bare}
+        return {key: value for key, value in said.items() if value}
 
-    def compare(self, outcome: Json) -> None:
+    def compare(self, outcome: Json, island: Island) -> None:
         if names := sorted(differing(outcome, "constants") & self._digests.keys()):
             self._digests = {}
-            log.warning(
-                "the tensor %s is a plain attribute of the model, and differs between the islands, "
-                "so one set of weights may mean other things on each. Seed it alike everywhere, or "
-                "register it as a buffer and set ZEROBAND_BUFFERS=shared",
-                printable(", ".join(names[:3])),
-            )
+            log.warning(DIFFERS, printable(names[0]))
+        own, self._bare = self._bare, {}
+        for theirs in said_in(outcome, "bare") if own else ():
+            if theirs != own and sorted(theirs.values()) == sorted(own.values()):
+                island.fault(OTHER_ORDER.format(next(n for n in own if theirs.get(n) != own[n])))

@@ -51,12 +51,16 @@ def follow(moved: Sequence[Holding], before: Tensor, trained: Collection[Holding
     for each in trained:
         twins[each.parameter.shape].append(stored(each))
     twin_rows = {shape: samples.take(tensors) for shape, tensors in twins.items()}
-    following = 0
+    following, has_matrix = 0, False
     for holding, old, new in zip(moved, before, samples.take(map(stored, moved)), strict=True):
         if (rows := twin_rows.get(holding.parameter.shape)) is not None:
             likeness = torch.maximum(_cosines(rows, new), _cosines(rows - old, new - old))
-            following += size_of(holding) if likeness.max() > RESEMBLES else 0
-    return 2 * following > sum(map(size_of, moved))
+            if likeness.max() > RESEMBLES:
+                following += size_of(holding)
+                has_matrix |= holding.parameter.ndim > 1
+    # A few vectors, such as a router's bias, may resemble others by chance.
+    copy = has_matrix or 4 * following >= sum(map(size_of, trained))
+    return copy and 2 * following > sum(map(size_of, moved))
 
 
 class Coverage:
@@ -64,6 +68,7 @@ class Coverage:
         self._samples: dict[Tensor, Tensor] = {}
         self._with_gradient: set[Tensor] = set()
         self._followers: set[Tensor] = set()
+        self._rewritten: set[Tensor] = set()
         self._kinds_seen: set[type] = set()
 
     def watch(
@@ -83,6 +88,7 @@ class Coverage:
         self._samples = {h.parameter: self._samples.get(h.parameter, row) for h, row in rows}
         self._with_gradient &= self._samples.keys()
         self._followers &= self._samples.keys()
+        self._rewritten &= self._samples.keys()
         self._unproven = [p for p in self._samples if p.requires_grad and p.is_leaf]
 
     def see_gradients(self) -> None:
@@ -136,4 +142,11 @@ class Coverage:
                 found.trained.append(holding)
             elif parameter not in self._followers and not holding.name.startswith(BARE_MARK):
                 found.rewritten.append(holding)
+                self._rewritten.add(parameter)
         return found
+
+    def rewritten_again(self) -> list[Holding]:
+        """Of the frozen weights that rounds average, those that have moved since the last look."""
+        known = [each for each in self.others if each.parameter in self._rewritten]
+        rows = zip(known, samples.take(map(stored, known)), strict=True)
+        return [each for each, row in rows if not row.equal(self._samples[each.parameter])]

@@ -143,12 +143,15 @@ class DiLoCoTrainer(Trainer):
         self.land()
         self.copies.find(self.holdings)
         # A round with no steps behind it moves nothing, so edits since the last are averaged.
-        edited = [] if self._unshared_steps else self.audit.rewritten()
+        edited = [] if self._unshared_steps else self._edited()
         if self.ending.finished and not self.island.ranks.agree(MOMENT, lambda: bool(edited), any):
             return
         for left in reversed(range(self.settings.fragments)):
             levelled = [] if left else [*edited, *self._averages.slow_copies()]
             self._finish(self._begin(copy=False, levelled=levelled))
+
+    def _edited(self) -> list[Holding]:
+        return [*self.audit.rewritten(), *self.coverage.rewritten_again()]
 
     def _close_run(self) -> None:
         while self._closing_rounds:
@@ -372,7 +375,7 @@ class DiLoCoTrainer(Trainer):
         unshared = self._unshared_steps
         # With slow weights that have been averaged, the same change is made on every island.
         levelled = self.ending.finished and any(each.slow for each in self.holdings.values())
-        changed = [] if unshared or levelled else self.audit.rewritten()
+        changed = [] if unshared or levelled else self._edited()
         return Save(self.tally.steps, unshared, changed[0].name if changed else "")
 
     def see_save(self) -> None:

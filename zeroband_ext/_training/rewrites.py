@@ -13,13 +13,20 @@ from zeroband_ext._log import log
 from zeroband_ext._training import samples
 from zeroband_ext._training.changes import Load, base_of
 from zeroband_ext._training.coverage import stored
-from zeroband_ext._training.holdings import Holding
+from zeroband_ext._training.holdings import PLAIN, Holding
 
 WATCHED_TENSORS = 8
 # Weights are unrelated to the start below this correlation; a few steps leave it near 1.
 RELATED = 0.5
 # Each look waits for the device, so a script that keeps putting the weights back is left alone.
 MAX_IDLE_LOOKS = 3
+
+
+def _version_of(holding: Holding) -> tuple[int, int]:
+    """An assignment to `.data` changes only the address."""
+    parameter = holding.parameter
+    plain = type(holding) is Holding and type(parameter) in PLAIN
+    return parameter._version, parameter.data_ptr() if plain else 0
 
 
 def _are_unrelated(now: Tensor, start: Tensor) -> bool:
@@ -32,7 +39,7 @@ class Rewrites:
     def __init__(self) -> None:
         self._holdings: Sequence[Holding] = ()
         self._watched: list[Holding] = []
-        self._versions: list[int] = []
+        self._versions: list[tuple[int, int]] = []
         self._first: Tensor | None = None  # The weights that this process began with.
         self._start: Tensor | None = None  # The same, or else the run's weights at the join.
         self._before_load: Tensor | None = None
@@ -59,19 +66,19 @@ class Rewrites:
 
     def accept(self) -> None:
         """What an optimizer has written is no rewrite."""
-        self._versions = [each.parameter._version for each in self._watched]
+        self._versions = list(map(_version_of, self._watched))
         self._latest = None if self.expected else self._few_values()
 
     def _few_values(self) -> Tensor | None:
         """They stay on the device, so nothing waits for them."""
         return samples.on_device(stored(self._watched[0])) if self._watched else None
 
-    def _was_put_back(self, versions: list[int]) -> bool:
-        """As SAM does, which moves the weights only to take a gradient."""
+    def _values_changed(self) -> bool | None:
+        """Since the last step, in the one tensor for which that is known."""
         before, now = self._latest, self._few_values()
-        if versions[0] == self._versions[0] or before is None or now is None:
-            return False
-        return now.dtype == before.dtype and torch.allclose(now, before, 1e-5, 1e-7)
+        if before is None or now is None:
+            return None
+        return not torch.allclose(now.to(before), before, 1e-5, 1e-7)
 
     def before_model_load(self) -> None:
         if self._before_load is None:
@@ -84,13 +91,21 @@ class Rewrites:
         """Before a step. `rounds` are those that this process has held."""
         before, self._before_load = self._before_load, None
         restored, self._optimizer_loaded = new_optimizer or self._optimizer_loaded, False
-        versions = [each.parameter._version for each in self._watched]
-        if versions == self._versions and before is None:
+        versions = list(map(_version_of, self._watched))
+        # A tensor that has been resized starts afresh by itself, and says nothing of the others.
+        restored = restored and not any(each.resized for each in self._holdings)
+        # A write through `.data` leaves no trace but in the values.
+        if (
+            versions == self._versions
+            and before is None
+            and not (restored and self._values_changed())
+        ):
             return None
         touched = sum(a != b for a, b in zip(versions, self._versions, strict=True))
         if before is None and self.expected and not restored:
             return None
-        if before is None and self._was_put_back(versions):
+        # SAM moves the weights only to take a gradient, and puts them back.
+        if before is None and versions[0] != self._versions[0] and self._values_changed() is False:
             self._idle_looks += 1
             self.expected = self._idle_looks >= MAX_IDLE_LOOKS
             return None
@@ -103,7 +118,7 @@ class Rewrites:
         wholesale = before is not None or 2 * touched > len(versions)
         early = rounds == 0 and (before is not None or _are_unrelated(now, start))
         habit = rounds - self._loaded_in_round < 2 and not back
-        if not (wholesale and (early or back or restored)) or habit:
+        if not (restored or (wholesale and (early or back))) or habit:
             self._loaded_in_round = rounds if habit else self._loaded_in_round
             self._warn_of_edit()
             return None

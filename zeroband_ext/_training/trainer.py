@@ -80,7 +80,7 @@ class Trainer(abc.ABC):
         self._adaptable = True
         self._rounds_sent = 0
         self._bad_rounds = 0
-        self._met_others = False
+        self._latest_islands = self._most_islands = 0  # In its rounds.
         self._resumed_islands = 0
         self._origin = 0  # The id of the state from which the offered one was made.
         self._state_note: Json = {}
@@ -209,7 +209,7 @@ class Trainer(abc.ABC):
         self._lay_out(structure, holdings, lambda each: arrays(each)[record.ANCHOR])
         values = self._fill(lambda s: {k: (v, s.piece) for k, v in arrays(s.holding).items()})
         self._restore(resumed, saved)
-        self._constants = Constants(structure.modules)
+        self._constants = Constants(structure, self.coverage.trained)
         self.bystanders.find(structure)
         self._origin = self.lineage["id"]
         if not (whole and mode == "diloco"):
@@ -402,7 +402,7 @@ class Trainer(abc.ABC):
             moving = [each for each in moving if each.parameter not in self.hidden]
         proposal = self.revisions.proposal(moving)
         self._state_note = self._averages.note(found.rewritten, levelled)
-        self._state_note |= self._constants.note(self.structure.modules)
+        self._state_note |= self._constants.note(self.structure)
         return {**proposal, **self._state_note}, bool(proposal)
 
     def _launch(
@@ -453,8 +453,9 @@ class Trainer(abc.ABC):
 
     def _share_state(self, outcome: Json) -> bool:
         """After a round, or a join that went through one. True if it has written to weights."""
-        self._met_others |= len(outcome["contributors"]) > 1
         if outcome["ballot"]:
+            self._latest_islands = len(outcome["contributors"])
+            self._most_islands = max(self._most_islands, self._latest_islands)
             written = {each.parameter for each in self._averages.after_round(outcome)}
             self.coverage.resample([h for h in self.coverage.others if h.parameter in written])
             return bool(written)
@@ -469,7 +470,7 @@ class Trainer(abc.ABC):
         self._averages.keep_final()
         if self._averages.newcomer and self.settings.buffers == "shared":
             log.warning("this island came after the last round, so its buffers are its own")
-        if self.resumed and self._resumed_islands > 1 and self.rounds and not self._met_others:
+        if self.resumed and self._resumed_islands > 1 and self._most_islands == 1:
             log.warning(
                 "this island resumed a run of %d islands, and has met none of them. If they "
                 "finished before it came back, their final model is not this one",
@@ -483,7 +484,7 @@ class Trainer(abc.ABC):
         if own is None:
             return
         self.rounds += 1
-        self._constants.compare(outcome)
+        self._constants.compare(outcome, self.island)
         self.journal.round(outcome, self.tally.steps, time.monotonic() - flight.began)
         if self._sameness:
             notes = {each["name"]: notes_of(each)[0] for each in outcome["contributors"]}
@@ -508,4 +509,11 @@ class Trainer(abc.ABC):
     def close(self) -> None:
         if self.joined:
             self.journal.summary(self.steps_in_all)
+        short = self.ending.total > self.steps_in_all and not self.ending.finished
+        if short and self._latest_islands < self._most_islands:
+            log.warning(
+                "this island stops at step %d of %d, and others had left before its last round, so "
+                "the run has no final model. One turn of each optimizer counts as one step",
+                *(self.tally.steps, self.ending.total),
+            )
         self.review_saves()

@@ -85,7 +85,10 @@ class Watch:
     def review(self) -> None:
         """At exit, for a loop that made no call of `backward` either."""
         presence = self._presence
-        if presence.trainer is None and presence.caller is None and self._hook.backward_passes:
+        if presence.trainer is not None or presence.caller is not None:
+            return
+        roots = models.outermost(models.live_instances(nn.Module, collect=False))
+        if self._hook.backward_passes or any(map(models.names_in, roots)):
             log.warning(
                 "no optimizer step was seen, so this island shared nothing. %s", USE_THE_CLASS
             )
