@@ -247,3 +247,19 @@ def test_a_parameter_without_inner_state_still_loads_into_plain_adam(cluster):
     optimizer.load_state_dict(saved)
     assert model.unused not in optimizer.state
     toy.assert_identical(saved["zeroband"][0]["zeroband_anchor"], torch.ones(2))
+
+
+def test_map_location_moves_everything_but_the_outer_state(cluster):
+    """The meta device stands in for a GPU."""
+
+    def load(script, path):
+        return torch.load(path, map_location="meta", weights_only=True)
+
+    a, _ = saved_run(cluster, 4)
+    loaded, saved = a.do(load, cluster.folder / "a"), torch.load(cluster.folder / "a")
+    assert all(each.is_meta for each in loaded["model"].values())
+    assert loaded["optimizer"]["param_groups"] == saved["optimizer"]["param_groups"]
+    for position, entry in loaded["optimizer"]["state"].items():
+        assert [key for key in entry if entry[key].is_meta] == ["step", "exp_avg", "exp_avg_sq"]
+        for key in ("zeroband_header", "zeroband_anchor", "zeroband_momentum"):
+            assert torch.equal(entry[key], saved["optimizer"]["state"][position][key])

@@ -279,6 +279,10 @@ FEATURES = {
             Name("torch.serialization:_open_zipfile_writer_file.__exit__", "self"),
         ],
     ),
+    "file_loads": Feature(
+        "keep the outer state on the host under torch.load's map_location",
+        [Name("torch:load", "f, map_location, *, mmap, ...")],
+    ),
     "fsdp1_state": Feature(
         "save or load an FSDP1 optimizer's state",
         [

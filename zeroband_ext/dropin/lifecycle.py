@@ -18,6 +18,7 @@ from zeroband_ext.dropin import (
     data,
     guards,
     host_dtensors,
+    host_load,
     job,
     like_nccl,
     megatron_state,
@@ -75,6 +76,7 @@ def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
     optimizer_state.install()
     megatron_state.install()
     checkpoint.install()
+    host_load.install()
     data.install()
     guards.install()
     if like_nccl.has_nccl():
