@@ -321,7 +321,7 @@ def test_a_change_after_each_step_that_differs_between_islands_is_named(cluster,
     islands = cluster.islands("ab", total_steps=9)
     (own_a, a), (own_b, b) = together(islands, train)
     first, *at_exit = islands[0].warnings
-    assert "changes second after optimizer.step()" in first and "zeroband_ext.sync()" in first
+    assert "changes second outside optimizer.step()" in first and "zeroband_ext.sync()" in first
     assert [each.split(",")[0] for each in at_exit] == [
         "second was changed after the last round"
     ] * (not synced)
@@ -373,7 +373,7 @@ def test_a_second_module_that_is_trained_by_hand_joins_the_rounds(cluster):
 def test_a_constant_attribute_that_differs_is_named_and_a_cache_is_not(cluster):
     def train(script):
         model = linear.Model()
-        model.projection, model.table = linear.noise(script.name, shape=(4, 4)), torch.arange(9.0)
+        model.projection, model.table = linear.noise(script.name, shape=(2,)), torch.arange(9.0)
         optimizer = linear.sgd(model.parameters())
         for step in range(6):
             model.cache = linear.noise(script.name, step, shape=(4, 4))
@@ -440,3 +440,26 @@ def test_a_loop_that_nothing_can_see_is_warned_of_at_exit(cluster):
     a = cluster.island("a")
     a.do(train)
     assert len(a.warnings) == 1 and "this island shared nothing" in a.warnings[0]
+
+
+def test_a_buffer_that_is_added_later_is_compared_too(cluster):
+    def train(script):
+        model = linear.Model()
+        optimizer = linear.sgd(model.parameters())
+        linear.train(model, optimizer, script.name, 4)
+        model.register_buffer("mask", linear.noise(script.name, shape=(6, 8)) > 0)
+        linear.train(model, optimizer, script.name, 2)
+
+    a, _ = islands = cluster.islands("ab")
+    together(islands, train)
+    assert len(a.warnings) == 1 and "stay each island's own: mask." in a.warnings[0]
+
+
+def test_a_model_that_is_rebuilt_more_often_than_rounds_are_held_is_stopped(cluster):
+    def train(script):
+        for epoch in range(4):
+            model = linear.Model(epoch)
+            linear.train(model, linear.sgd(model.parameters()), script.name, 2)
+
+    with pytest.raises(RankError, match=r"optimizer of first is replaced.*ZEROBAND_SYNC_EVERY"):
+        cluster.island("a", min_islands=1).do(train)

@@ -30,9 +30,9 @@ UNDONE = (
 )
 AFTER_SCRIPT = "script-"  # Marks digests taken after the script has had its turn at the weights.
 EDITED = (
-    "the script changes %s after optimizer.step(), and the change differs between %s. It counts "
-    "as progress at the next round, but the one after the last step is never shared: call "
-    "zeroband_ext.sync() before the last save"
+    "the script changes %s outside optimizer.step(), and the change differs between %s. It counts "
+    "as progress at the next round. If one follows the last step, call zeroband_ext.sync() before "
+    "the last save"
 )
 APART = (
     "{name} differs between {who} just after a round, so they do not train one model. If the "

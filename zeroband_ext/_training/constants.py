@@ -18,7 +18,6 @@ from zeroband_ext._training.holdings import Holding
 from zeroband_ext._training.notes import differing, said_in
 from zeroband_ext._training.structure import BARE_MARK, Structure
 
-FEWEST_VALUES = 8
 DIFFERS = (
     "%s never changes, differs between the islands, and is in no round, so one set of weights may "
     "mean other things on each. Seed or load it alike everywhere"
@@ -53,7 +52,7 @@ def _constants_in(roots: Sequence[nn.Module], others: Sequence[nn.Module]) -> di
     for module in others:
         for first in _weights_of(module)[:1]:
             found[f"{first.name} of a separate {type(module).__name__}"] = stored(first)
-    return {name: each for name, each in found.items() if each.numel() >= FEWEST_VALUES}
+    return found
 
 
 def _is_separate(module: nn.Module, structure: Structure, trained: Collection[Holding]) -> bool:

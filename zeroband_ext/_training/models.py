@@ -106,6 +106,10 @@ def parameters_in(roots: Sequence[nn.Module]) -> list[Tensor]:
     return found
 
 
+def count_buffers(root: nn.Module) -> int:
+    return sum(len(module._buffers) for module in root.modules())
+
+
 def outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
     inner = {id(child) for each in modules for child in children(each).values()}
     return [

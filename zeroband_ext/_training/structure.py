@@ -35,6 +35,7 @@ class Root:
     sharded: list["weakref.ref[nn.Module]"] = field(default_factory=list)
     module_ids: set[int] = field(default_factory=set)
     listed: list[Tensor] = field(default_factory=list)  # To notice a change by.
+    buffer_count: int = 0
     # No optimizer is known to train it, but tensors outside any module may be its masters.
     suspected: bool = False
 
@@ -93,12 +94,14 @@ class Structure:
             gather()
 
     def changed(self) -> bool:
-        """True if a parameter has been added, removed, replaced or resized."""
+        """True if a parameter has been added, removed, replaced or resized, or a buffer added."""
         for root in self.roots:
             if root.module is not None:
                 module = root.module()
                 listed = [] if module is None else models.parameters_in([module])
                 if list(map(id, listed)) != list(map(id, root.listed)):
+                    return True
+                if module is not None and models.count_buffers(module) != root.buffer_count:
                     return True
         return any(each.resized for each in self.holdings.values())
 
@@ -119,6 +122,7 @@ def _read(
     module: nn.Module, prefix: str, taken: Collection[Tensor], names: Mapping[Tensor, str]
 ) -> Root:
     root = Root(weakref.ref(module), prefix, listed=models.parameters_in([module]))
+    root.buffer_count = models.count_buffers(module)
     seen_buffers = set()
     for path, inner in models.walk(module, prefix, root.module_ids):
         if models.is_sharded(inner):

@@ -139,8 +139,9 @@ class Hook(abc.ABC, Generic[T]):
         if self._short_models >= MAX_SHORT_MODELS and trainer.structure.abandoned:
             self.presence.island.fault(
                 f"the optimizer of {next(iter(trainer.holdings.values())).name} is replaced, with "
-                "its model, before any round, again and again. If those are copies of one model "
-                "that the script updates by hand, give that model to zeroband_ext.DiLoCo"
+                "its model, before any round, again and again. Keep one model and load weights "
+                "into it, or lower ZEROBAND_SYNC_EVERY; if those are copies of a model that the "
+                "script updates by hand, give that model to zeroband_ext.DiLoCo"
             )
         # Masters that no optimizer steps any more may be stale, and must not be written back.
         if not (trainer.structure.abandoned or trainer.structure.masters.spans):
