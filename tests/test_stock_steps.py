@@ -1,5 +1,7 @@
 """A hook call is not always a training step, and parameters are not always where they were."""
 
+import os
+
 import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import get_state_dict
@@ -359,3 +361,19 @@ def test_a_remade_optimizer_that_is_primed_takes_no_step_by_it(cluster):
         return script.train(4)
 
     assert_two_rounds(cluster, train, ranks=2)
+
+
+def test_a_step_in_a_forked_child_is_refused_by_name(cluster):
+    def fork(script):
+        script.build()
+        script.backward()
+        if (child := os.fork()) == 0:
+            try:
+                script.optimizer.step()
+            except RuntimeError as error:
+                os._exit(7 * ("in a forked child" in str(error)))
+            finally:
+                os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert cluster.island("a", min_islands=1).do(fork) == 7

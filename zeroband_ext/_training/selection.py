@@ -45,7 +45,8 @@ def check_shareable(holding: Holding) -> None:
     if not parameter.is_floating_point() or parameter.layout != torch.strided:
         raise TypeError(
             f"zeroband trains dense, real floating-point parameters, and {holding.name} is "
-            f"{parameter.dtype}, {parameter.layout}"
+            f"{parameter.dtype}, {parameter.layout}. Keep complex weights as pairs of real ones, "
+            "with torch.view_as_complex"
         )
     if parameter.is_meta:
         raise TypeError(f"parameter {holding.name} is still on the meta device")

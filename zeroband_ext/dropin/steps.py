@@ -60,6 +60,11 @@ def _go_first(optimizer: Optimizer) -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
     if (hook := _active()) is None:
         return None
+    if not hook.presence.island.in_this_process:
+        raise RuntimeError(
+            "optimizer.step() was called in a forked child, which has no part in the run. Train in "
+            "the process that called init_process_group, or make each worker a rank of its own"
+        )
     nested, progress = calls.callers()
     if nested:
         hook.see_nested(optimizer)

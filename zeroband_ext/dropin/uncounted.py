@@ -85,7 +85,8 @@ class Watch:
     def review(self) -> None:
         """At exit, for a loop that made no call of `backward` either."""
         presence = self._presence
-        if presence.trainer is not None or presence.caller is not None:
+        failed = self._hook.stepping is not None  # With its own error.
+        if presence.trainer is not None or presence.caller is not None or failed:
             return
         roots = models.outermost(models.live_instances(nn.Module, collect=False))
         if self._hook.backward_passes or any(map(models.names_in, roots)):
