@@ -209,7 +209,7 @@ def test_edits_and_restless_optimizers_go_on(cluster, period):
     def train(script, edit, make):
         model = linear.Model()
         optimizer = make(model.parameters())
-        for step in range(60):
+        for step in range(16 * period):
             decay = sum(each.square().sum() for each in model.parameters())
             (model(script.name, step) + 4 * decay).backward()
             optimizer.step()

@@ -121,6 +121,7 @@ def test_a_bad_setting_fails_at_init(cluster, settings, cause):
         cluster.launch("a", **settings).do(Script.init)
 
 
+@pytest.mark.launching
 def test_import_order_and_bad_settings_do_not_break_torch():
     source = """
 import sys, zeroband_ext
@@ -134,6 +135,7 @@ assert 'zeroband_ext._core' not in sys.modules
 
 
 @pytest.mark.usefixtures("torch_layer")
+@pytest.mark.launching
 def test_an_exit_without_destroy_is_clean(cluster):
     source = """
 import torch, torch.distributed as dist, zeroband_ext

@@ -247,6 +247,7 @@ for change in (rename_an_argument, stop_calling, remove_the_store):
 """
 
 
+@pytest.mark.launching
 def test_a_change_to_what_is_patched_at_import_spares_other_backends():
     done = subprocess.run([sys.executable, "-c", AT_IMPORT], capture_output=True, text=True)
     lines = done.stdout.splitlines()

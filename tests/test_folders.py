@@ -240,6 +240,7 @@ def test_a_load_without_an_island_gets_the_furthest_checkpoint_and_says_so(clust
 
 
 @pytest.mark.parametrize("zeroband", ["1", "0"], ids=["installed", "absent"])
+@pytest.mark.launching
 def test_a_new_process_loads_the_final_model(cluster, path, zeroband):
     islands = cluster.islands("ab", 2, total_steps=7)
     together(islands, Script.build, layouts.fsdp2)

@@ -9,9 +9,12 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.cluster import command, finish, read_until, variables
 from zeroband_ext.cli.run import divide_gpus
+
+pytestmark = pytest.mark.launching
 
 JOB = Path(__file__).parent / "support" / "stock_job.py"
 

@@ -61,6 +61,7 @@ def test_unlike_islands_in_one_run(cluster):
     toy.assert_close(weights[0], reference.diloco(["abc"] * ROUNDS, toy.adam, 200_000))
 
 
+@pytest.mark.launching
 def test_a_model_compiled_by_inductor(cluster):
     """Its kernels must go on reading the weights that rounds write."""
 

@@ -110,6 +110,7 @@ def start_a_child():
     return ask
 
 
+@pytest.mark.launching
 def test_a_ranks_children_are_no_islands(cluster):
     source = """
 import torch, torch.distributed as dist, zeroband_ext
@@ -137,6 +138,7 @@ torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
     assert len(island.warnings) == 1 and "a rank of an island started it" in island.warnings[0]
 
 
+@pytest.mark.launching
 def test_rank_0_may_start_the_other_ranks_as_lightning_does(cluster):
     def two_groups(rank, pipe):
         for life in range(2):
@@ -164,6 +166,7 @@ def test_rank_0_may_start_the_other_ranks_as_lightning_does(cluster):
     assert cluster.launch("a", replace=1, min_islands=1).do(launch) == 0
 
 
+@pytest.mark.launching
 def test_the_process_of_an_asynchronous_save_is_no_island(cluster):
     def save(script):
         script.init("gloo")
