@@ -81,6 +81,27 @@ def _resume(script, folder):
             assert _rows(rows) == _rows(resumed), (name, stop)
 
 
+def _rewind(script, folder):
+    """Packers keep the state from before the first row, and load it at each epoch."""
+    for name in ("one file", "four files", "generated", "mapped", "shuffled", "skipped"):
+        stream = STREAMS[name](folder)
+        uncut = stream.state_dict()
+        iter(DataLoader(stream, None))
+        cut = stream.state_dict()
+        first = _rows(DataLoader(stream, None))
+        for state in (cut, uncut):
+            stream.load_state_dict(state)
+            assert _rows(DataLoader(stream, None)) == first, name
+
+
+def _resume_a_whole_stream(script, folder):
+    whole = _load(folder, 1)
+    list(itertools.islice(whole, 5))
+    resumed = _load(folder, 1)
+    resumed.load_state_dict(whole.state_dict())
+    return _rows(DataLoader(resumed, None))
+
+
 def _evaluate(script, folder):
     model = torch.nn.Linear(1, 1)
     seen = [_rows(DataLoader(_load(folder, 1, "validation"), None))]
@@ -112,6 +133,7 @@ def test_islands_begin_with_disjoint_rows_and_an_epoch_keeps_them_all(cluster, f
     for ranks in together(islands, _read_by_rank, folder):
         assert sorted(ranks[0] + ranks[1]) == sorted(ranks[2] + ranks[3]) == list(range(ROWS))
     together(islands, _resume, folder)
+    together(islands, _rewind, folder)
     assert together(islands, _evaluate, folder) == [[list(range(ROWS))] * 3] * 2
 
 
@@ -124,7 +146,15 @@ def test_data_shard_gives_disjoint_parts(cluster, folder):
     a, b = together(islands, _read_by_rank, folder)
     assert sorted(itertools.chain(*a, *b)) == sorted(2 * list(range(ROWS)))
     together(islands, _resume, folder)
+    together(islands, _rewind, folder)
     assert together(islands, _evaluate, folder) == [[list(range(ROWS))] * 3] * 2
+
+
+def test_a_position_in_the_whole_stream_starts_the_part_again_and_says_so(cluster, folder):
+    islands = [cluster.island(name, data_shard=f"{n}/2") for n, name in enumerate("ab")]
+    a, b = together(islands, _resume_a_whole_stream, folder)
+    assert sorted(a + b) == list(range(ROWS))
+    assert all("this epoch starts again" in island.log for island in islands)
 
 
 def test_vary_data_0_leaves_a_stream_alone(cluster, folder):

@@ -104,7 +104,6 @@ def test_islands_read_all_rows_in_other_orders_and_resume(cluster, folder):
     islands[1].do(_resume_under_another_index, folder)
 
 
-@pytest.mark.xfail(reason="with datasets 5, torchtitan's cut stream raises at its second epoch")
 def test_data_shard_gives_parts_that_stay_disjoint_over_epochs(cluster, folder):
     islands = [cluster.island(name, data_shard=f"{n}/2") for n, name in enumerate("ab")]
     a, b = together(islands, _read, folder, ROWS)

@@ -44,22 +44,41 @@ class IslandStream(hf.IterableDataset):  # type: ignore[misc]
     _reading: tuple[int, Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        start = self._starting_state_dict
-        if not start or start["epoch"] != self.epoch:
-            start = {}
+        start = self._start()
         for done in range(start.get(PARTS_READ, 0), len(self._parts)):
-            part = object.__new__(hf.IterableDataset)  # copy.copy would share the attributes.
-            vars(part).update(vars(self), _reading=None)
-            part._ex_iterable = _cut(self._ex_iterable, self._parts[done])
+            part = self._part(done)
             part.load_state_dict(start or None)
             self._reading, start = (done, part), {}
             yield from part
 
     def state_dict(self) -> dict[str, Any]:
         if self._reading is None:
-            return {PARTS_READ: 0, **super().state_dict()}
+            # A cut adds stages to the stream, and a state fits only the stages that it came from.
+            first = self._part(0)
+            first._prepare_ex_iterable_for_iteration()
+            return {**first.state_dict(), PARTS_READ: 0}
         done, part = self._reading
         return {**part.state_dict(), PARTS_READ: done}
+
+    def _start(self) -> dict[str, Any]:
+        """The loaded state, if it says where in this epoch to go on."""
+        start: dict[str, Any] = self._starting_state_dict or {}
+        if not start or start["epoch"] != self.epoch:
+            return {}
+        if PARTS_READ in start:
+            return start
+        if start != super().state_dict():  # Which is the state before the first row.
+            log.warning(
+                "the stream's saved position is from before it was cut into parts for islands, so "
+                "this epoch starts again; ZEROBAND_VARY_DATA=0 leaves the stream whole"
+            )
+        return {}
+
+    def _part(self, number: int) -> Any:
+        part = object.__new__(hf.IterableDataset)  # copy.copy would share the attributes.
+        vars(part).update(vars(self), _reading=None, _starting_state_dict=None)
+        part._ex_iterable = _cut(self._ex_iterable, self._parts[number])
+        return part
 
 
 def _inputs(stage: Any) -> list[Any]:
