@@ -20,7 +20,7 @@ import zeroband_ext
 from benchmarks import harness, wan
 from benchmarks.bare import BareExchange
 from benchmarks.harness import Row
-from zeroband_ext._network import own_host_towards
+from zeroband_ext._session.network import own_host_towards
 
 PORT = 29800  # The coordinator's. The store and the bare exchange take the next ones.
 WARM_UPS = 3

@@ -11,7 +11,7 @@ import torch
 import zeroband_ext
 from benchmarks import harness
 from benchmarks.harness import Row
-from zeroband_ext import _process
+from zeroband_ext._session import process_state
 
 TENSORS = 500
 STEPS = 5000
@@ -27,7 +27,7 @@ class Idle(torch.optim.Optimizer):
 
 def _audit_seconds(step: Callable[[], None]) -> float:
     """For each round: the look at the modules before it, and the samples around and after it."""
-    trainer: Any = _process.presence and _process.presence.trainer
+    trainer: Any = process_state.current and process_state.current.trainer
     spent: Counter[str] = Counter()
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,7 +39,7 @@ def _audit_seconds(step: Callable[[], None]) -> float:
 
         return call
 
-    trainer._look_around = timed(trainer._look_around)
+    trainer._inspect_model = timed(trainer._inspect_model)
     for name in ("before_write", "after_write", "step_begins", "step_ends", "compare"):
         setattr(trainer.audit, name, timed(getattr(trainer.audit, name)))
     seconds = []

@@ -44,7 +44,7 @@ def torch_layer():
     """Built ahead, so that no test's deadline has a compiler in it."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from zeroband_ext import _torch_layer
+    from zeroband_ext._torch import layer
 
     with ThreadPoolExecutor() as pool:
-        list(pool.map(_torch_layer.build, _torch_layer.PARTS))
+        list(pool.map(layer.build, layer.PARTS))

@@ -10,7 +10,7 @@ import zeroband_ext
 from tests.support import layouts, linear, toy
 from tests.support.cluster import RankError, together
 from tests.support.script import Script
-from zeroband_ext import _process
+from zeroband_ext._session import process_state
 
 
 class HiddenMasters(torch.optim.Optimizer):
@@ -97,7 +97,7 @@ def test_a_replica_whose_anchor_is_corrupt_stops_its_own_island(cluster):
     def corrupt(script):
         """The only chunk is rank 0's to send, so no digest of the state covers rank 1's."""
         if script.rank == 1:
-            _process.presence.trainer._anchor[-84:] += 1
+            process_state.current.trainer._anchor[-84:] += 1
 
     b.do(corrupt)
     training = a.start(Script.train, 9)

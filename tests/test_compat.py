@@ -13,10 +13,10 @@ import torch.distributed as dist
 from tests.support import checkpointing, layouts, reference, toy
 from tests.support.cluster import RankError, together
 from tests.support.script import Script
-from zeroband_ext import _compat
-from zeroband_ext._torch_names import Name
+from zeroband_ext._torch import compat
+from zeroband_ext._torch.names import Name
 
-CONVERSIONS = f"{_compat.DCP}.state_dict"
+CONVERSIONS = f"{compat.DCP}.state_dict"
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def _check_torch_afresh(cluster, monkeypatch):
 
     def launch_unchecked(*args, **kwargs):
         island = launch(*args, **kwargs)
-        island.start(lambda _: _compat.problems.cache_clear())
+        island.start(lambda _: compat.problems.cache_clear())
         return island
 
     monkeypatch.setattr(cluster, "launch", launch_unchecked)
@@ -52,8 +52,8 @@ def rename(module, old, keep=False):
 
 
 def test_this_torch_fits_the_whole_table(cluster):
-    found = cluster.launch("a").do(lambda _: [*map(_compat.problems, _compat.FEATURES)])
-    assert found == [()] * len(_compat.FEATURES)
+    found = cluster.launch("a").do(lambda _: [*map(compat.problems, compat.FEATURES)])
+    assert found == [()] * len(compat.FEATURES)
 
 
 def test_another_librarys_wrappers_are_no_change_of_torch(cluster):
@@ -63,7 +63,7 @@ def test_another_librarys_wrappers_are_no_change_of_torch(cluster):
         original, parallel = state_dict.set_optimizer_state_dict, torch.nn.parallel
         state_dict.set_optimizer_state_dict = lambda *args, **kwargs: original(*args, **kwargs)
         parallel.DistributedDataParallel = type("Own", (parallel.DistributedDataParallel,), {})
-        return _compat.problems("flattened_state"), _compat.problems("ddp")
+        return compat.problems("flattened_state"), compat.problems("ddp")
 
     assert cluster.launch("a").do(check) == ((), ())
 
@@ -126,9 +126,9 @@ def train_with(layout):
 
 CHANGES = {
     "flattened_state": (CONVERSIONS, "_unflatten_optim_state_dict", resume_flattened),
-    "plain_checkpoints": (_compat.DCP, "create_default_local_load_plan", resume_a_plain_checkpoint),
-    "fsdp1_state": (_compat.FSDP1, "_flatten_optim_state_dict", convert_fsdp1_state),
-    "global_group": (_compat.C10D, "_get_default_store", make_the_global_group),
+    "plain_checkpoints": (compat.DCP, "create_default_local_load_plan", resume_a_plain_checkpoint),
+    "fsdp1_state": (compat.FSDP1, "_flatten_optim_state_dict", convert_fsdp1_state),
+    "global_group": (compat.C10D, "_get_default_store", make_the_global_group),
     "ddp": ("torch.nn.parallel", "_module_parameters", train_with(layouts.ddp)),
     "fsdp1": ("torch.distributed.fsdp", "_local_shard", train_with(layouts.fsdp1)),
 }
@@ -152,7 +152,7 @@ def test_a_renamed_name_breaks_only_its_feature_and_says_so(cluster, feature, ke
     for weights in together(islands, train):
         toy.assert_close(weights, reference.diloco(["ab"], toy.adam))
     cause = "is no longer called" if keep else ""
-    purpose = _compat.FEATURES[feature].purpose
+    purpose = compat.FEATURES[feature].purpose
     with pytest.raises(RankError) as raised:
         islands[0].do(use, cluster.folder)
     message = str(raised.value).rpartition("RuntimeError: ")[2]
@@ -161,8 +161,8 @@ def test_a_renamed_name_breaks_only_its_feature_and_says_so(cluster, feature, ke
 
 def test_a_feature_is_patched_whole_or_not_at_all_and_other_jobs_keep_it(cluster):
     def run(script):
-        rename(_compat.FSDP1, "_flatten_optim_state_dict")
-        fsdp = sys.modules[_compat.FSDP1]
+        rename(compat.FSDP1, "_flatten_optim_state_dict")
+        fsdp = sys.modules[compat.FSDP1]
         before = fsdp._optim_state_dict
         script.init()
         assert fsdp._optim_state_dict is before
@@ -178,7 +178,7 @@ def test_a_feature_is_patched_whole_or_not_at_all_and_other_jobs_keep_it(cluster
 
 def test_a_torch_without_fsdp1_trains_and_saves(cluster):
     def run(script):
-        sys.modules[_compat.FSDP1] = sys.modules["torch.distributed.fsdp._flat_param"] = None
+        sys.modules[compat.FSDP1] = sys.modules["torch.distributed.fsdp._flat_param"] = None
         script.init()
         script.build(layouts.ddp)
         return script.train(3), script.optimizer.state_dict()["state"][0]
@@ -270,4 +270,4 @@ def test_the_doctor_prints_the_table_and_fails_what_is_missing(cluster):
     (failed,) = (text for verdict, text in findings if verdict == "FAIL")
     assert "flattened" in failed and "_unflatten_optim_state_dict is missing" in failed
     printed = "\n".join(text for _, text in findings)
-    assert all(str(name) in printed for each in _compat.FEATURES.values() for name in each.names)
+    assert all(str(name) in printed for each in compat.FEATURES.values() for name in each.names)

@@ -21,8 +21,9 @@ from torch.utils.data import (
 
 from tests.support import layouts, toy
 from tests.support.cluster import together
-from zeroband_ext import _island, _process
-from zeroband_ext._training.sameness import Sameness
+from zeroband_ext._session import process_state
+from zeroband_ext._session.session import INDEX_CLAIM_SECONDS
+from zeroband_ext._training.same_data import SameDataCheck
 
 
 @pytest.mark.parametrize("vary", [True, False])
@@ -268,7 +269,7 @@ def test_the_model_can_be_copied_while_its_inputs_are_watched(cluster):
 
 def test_watching_inputs_skips_a_cuda_graph_capture_and_keeps_no_model_alive():
     model = torch.nn.Linear(1, 1)
-    sameness = Sameness([model])
+    sameness = SameDataCheck([model])
     sameness.count_step()
     for capturing in (True, False):
         with (
@@ -287,8 +288,8 @@ def test_watching_inputs_skips_a_cuda_graph_capture_and_keeps_no_model_alive():
 def test_a_rank_that_loads_long_before_rank_0_draws_with_the_checkpoints_index(cluster):
     def load(script):
         if script.rank == 0:
-            time.sleep(_island.INDEX_CLAIM_SECONDS + 0.5)
-        _process.presence.island.claim_index(7)
+            time.sleep(INDEX_CLAIM_SECONDS + 0.5)
+        process_state.current.session.claim_index(7)
         return script.status().island_index
 
     assert cluster.island("a", 2).start(load).of_each_rank() == [7, 7]

@@ -14,7 +14,7 @@ from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, eventually, together
 from tests.support.script import Script
 from tests.support.story import BALLAST, HEARTBEAT, check, start
-from zeroband_ext import _process
+from zeroband_ext._session import process_state
 
 both_codecs = pytest.mark.parametrize("codec", ["int8", "fp32"])
 
@@ -37,8 +37,8 @@ def begin_round(island, until_fraction=0):
         step = script.steps + 3
 
         def mark():
-            bulletin = _process.presence.island.bulletin
-            eventually(lambda: (b := bulletin())["busy"] and b["fraction"] >= until_fraction, "it")
+            status = process_state.current.session.status
+            eventually(lambda: (b := status())["busy"] and b["fraction"] >= until_fraction, "it")
             print(f"in round at {step}", flush=True)
 
         threading.Thread(target=mark, daemon=True).start()
@@ -124,7 +124,7 @@ def test_a_standalone_coordinator_dies_and_returns(cluster):
     coordinator.kill()
     together(islands, Script.rounds)
     cluster.coordinator()
-    host = lambda _: _process.presence.island.bulletin()["view"]["host"]["standalone"]  # noqa: E731
+    host = lambda _: process_state.current.session.status()["view"]["host"]["standalone"]  # noqa: E731
     eventually(lambda: all(together(islands, host)), "the islands to return")
     together(islands, Script.rounds)
     check(islands, ["ab"] * 3)
@@ -334,7 +334,7 @@ def test_an_outlier_is_clipped_and_named(cluster, codec):
 def test_corrupt_outer_state_is_repaired_and_reported(cluster, names, victim, ranks, array):
     def corrupt(script):
         if script.rank == ranks - 1:
-            getattr(_process.presence.trainer, array)[1000] += 0.5
+            getattr(process_state.current.trainer, array)[1000] += 0.5
 
     cluster.settings["heartbeat_timeout"] = HEARTBEAT
     islands = {

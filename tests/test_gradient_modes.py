@@ -9,7 +9,7 @@ import torch
 from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, together
 from tests.support.script import Script
-from zeroband_ext import _process
+from zeroband_ext._session import process_state
 
 pytestmark = pytest.mark.parametrize("mode", ["ddp", "dpu"])
 STEPS = 6
@@ -92,7 +92,7 @@ def test_survivors_go_on(cluster, mode):
     together(islands, Script.build, inner=toy.adam)
     together(islands, Script.train, 3)
     if mode == "dpu":  # So that the round in flight has its gradient for certain.
-        together(islands, lambda _: _process.presence.trainer._flight.ticket.wait(30) is None)
+        together(islands, lambda _: process_state.current.trainer._flight.work.wait(30) is None)
     a.kill()
     together([b, c], Script.train, 3)
     check([b, c], mode, ["abc"] * 3 + ["bc"] * 3)

@@ -6,9 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zeroband_ext._settings import Settings
-from zeroband_ext._training import holdings, layout, record, schedule, staging
-from zeroband_ext._values import Period
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._config.values import Period
+from zeroband_ext._model import local_parameters
+from zeroband_ext._training import layout, record, schedule, staging
 from zeroband_ext.cli import advice
 from zeroband_ext.cli.run import divide_gpus
 
@@ -21,12 +22,14 @@ def test_the_boxes_of_a_range_hold_it_in_order_and_their_digests_add_up(shape, d
     cut = data.draw(st.integers(0, whole.numel()))
     found, digests = [], 0
     for begin, end in ((0, cut), (cut, whole.numel())):
-        for offset, size in holdings.boxes_of(shape, begin, end):
+        for offset, size in local_parameters.boxes_of(shape, begin, end):
             box = whole[tuple(slice(a, a + n) for a, n in zip(offset, size, strict=True))].flatten()
             found += box.tolist()
-            digests += staging.digest(box, holdings.Piece("", shape, offset, size, 0))
+            digests += staging.digest(box, local_parameters.Shard("", shape, offset, size, 0))
     assert found == whole.flatten().tolist()
-    assert digests % 2**64 == staging.digest(whole, holdings.holding_of(whole, "").pieces[0])
+    assert digests % 2**64 == staging.digest(
+        whole, local_parameters.local_parameter_of(whole, "").shards[0]
+    )
 
 
 @given(st.lists(st.integers(1, 1000), min_size=8), st.integers(1, 8))

@@ -25,7 +25,7 @@ import zeroband_ext
 from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, free_port, together
 from tests.support.script import Script
-from zeroband_ext import _process
+from zeroband_ext._session import process_state
 from zeroband_ext.dropin import backend, children, host_dtensors, like_nccl
 
 
@@ -77,7 +77,7 @@ def test_replace_may_be_an_option_which_takes_precedence(cluster):
 def test_without_a_coordinator_the_job_is_plain_and_says_so(cluster):
     island = cluster.launch("a", 2, coordinator=None, replace=1)
     island.do(Script.init, "gloo")
-    assert island.do(lambda _: (dist.get_backend(), _process.presence)) == ("gloo", None)
+    assert island.do(lambda _: (dist.get_backend(), process_state.current)) == ("gloo", None)
     assert len(island.warnings) == 1 and "lone island" in island.warnings[0]
 
 
@@ -86,7 +86,7 @@ def test_other_backends_are_not_replaced(cluster):
         from torch.testing._internal.distributed import fake_pg
 
         dist.init_process_group("fake", store=fake_pg.FakeStore(), rank=0, world_size=4)
-        return _process.presence
+        return process_state.current
 
     island = cluster.launch("a", replace=1)
     assert island.do(init) is None
@@ -96,7 +96,7 @@ def test_other_backends_are_not_replaced(cluster):
 def report_if_an_island(pipe):
     pipe.recv()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    pipe.send(_process.presence is not None)
+    pipe.send(process_state.current is not None)
 
 
 def start_a_child():
@@ -254,7 +254,7 @@ def test_a_host_dtensor_goes_to_its_mesh_if_only_nccl_is_there(mesh_device, back
     group = SimpleNamespace(_device_types=[*map(torch.device, backends)])
     mesh = mock.Mock(device_type=mesh_device, get_all_groups=lambda: [group])
     tensor = mock.Mock(is_cpu=True, device_mesh=mesh, to=lambda device: f"on {device}")
-    with mock.patch.object(_process, "presence", object()):
+    with mock.patch.object(process_state, "current", object()):
         gathered = host_dtensors._redistribute(lambda given: given, tensor)
     assert gathered == ("on cuda" if moved else tensor)
 

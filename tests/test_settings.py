@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zeroband_ext import Options, _settings
-from zeroband_ext._values import Address, Period
+from zeroband_ext import Options
+from zeroband_ext._config import settings as _settings
+from zeroband_ext._config.values import Address, Period
 
 
 def resolve(monkeypatch, **variables):

@@ -14,7 +14,7 @@ from tests.support import layouts
 from tests.support.cluster import RankError, eventually, free_port, together
 from tests.support.script import Script
 from tests.support.story import BALLAST, check, start
-from zeroband_ext import _process
+from zeroband_ext._session import process_state
 
 TOKEN = "correct horse battery staple"
 MAX_PENDING = 128
@@ -40,7 +40,7 @@ def assert_closed(connection):
 
 
 def addresses_of(cluster, islands):
-    return [cluster.address, *together(islands, lambda _: _process.presence.island.address)]
+    return [cluster.address, *together(islands, lambda _: process_state.current.session.address)]
 
 
 @pytest.mark.parametrize("token", [None, TOKEN])
@@ -144,7 +144,7 @@ def test_too_few_islands_is_an_error_within_the_deadline(cluster):
 def test_the_token_shows_nowhere(cluster):
     def reveal(script):
         torch.save(script.optimizer.state_dict(), cluster_folder / f"{script.name}.pt")
-        island = _process.presence.island
+        island = process_state.current.session
         return repr([zeroband_ext.Options(token=TOKEN), island.settings, script.status()])
 
     cluster_folder = cluster.folder

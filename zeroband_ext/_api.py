@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from zeroband_ext import _global_group, _process, _settings
+from zeroband_ext._config import settings as _settings
+from zeroband_ext._session import process_state
+from zeroband_ext._torch import private
+from zeroband_ext._torch.global_group import group_of
 from zeroband_ext._training import record
 from zeroband_ext._training.diloco import DiLoCoTrainer
 from zeroband_ext._training.selection import Request, select
@@ -29,29 +31,29 @@ class Status:
     finished: bool = False
 
 
-def _presence(caller: str) -> _process.Presence | None:
+def _current_process(caller: str) -> process_state.ProcessState | None:
     """None for a lone island, and under any other backend."""
-    if _process.presence is None and not dist.is_initialized():
+    if process_state.current is None and not dist.is_initialized():
         raise RuntimeError(f'{caller} needs dist.init_process_group(backend="zeroband") first')
-    return _process.presence
+    return process_state.current
 
 
 def status() -> Status:
     """This island's place in the run. It asks nobody; `bytes_sent` is this rank's."""
-    presence = _presence("status()")
-    if presence is None:
+    process = _current_process("status()")
+    if process is None:
         return Status(LONE_NAME, 0, [LONE_NAME], 0, 0, 0)
-    island, trainer = presence.island, presence.trainer
-    bulletin = island.bulletin()
-    run = bulletin["view"]["state"]
+    session, trainer = process.session, process.trainer
+    status = session.status()
+    run = status["view"]["state"]
     joined = trainer is not None and trainer.joined
     return Status(
-        island=island.name,
-        island_index=island.index,
-        islands=sorted(place["name"] for place in bulletin["view"]["places"]),
-        round=trainer.lineage["round"] if trainer and joined else run["round"],
+        island=session.name,
+        island_index=session.index,
+        islands=sorted(island["name"] for island in status["view"]["places"]),
+        round=trainer.state_version["round"] if trainer and joined else run["round"],
         global_step=trainer.global_step if trainer and joined else run["step"],
-        bytes_sent=bulletin["bytes_sent"],
+        bytes_sent=status["bytes_sent"],
         finished=trainer is not None and trainer.ending.finished,
     )
 
@@ -62,10 +64,10 @@ def global_group(codec: str | None = None) -> dist.ProcessGroup:
     All-reduces on it are exact, unless `codec` is "bf16", "int8" or "int4".
     """
     chosen = _settings.parse("codec", codec) or "fp32"
-    presence = _presence("global_group()")
-    if presence is None:
-        return dist.distributed_c10d._get_default_group()
-    return _global_group.group_of(presence, chosen)
+    process = _current_process("global_group()")
+    if process is None:
+        return private.default_group()
+    return group_of(process, chosen)
 
 
 def sync() -> None:
@@ -73,11 +75,11 @@ def sync() -> None:
 
     Before the first optimizer step it joins the run, which has the same effect.
     """
-    presence = _presence("sync()")
-    if presence is None:
+    process = _current_process("sync()")
+    if process is None:
         return
-    joined_now = presence.start is not None and presence.start()
-    if (trainer := presence.trainer) is not None:
+    joined_now = process.start is not None and process.start()
+    if (trainer := process.trainer) is not None:
         if not joined_now:
             trainer.sync()
         trainer.structure.gather()
@@ -112,9 +114,9 @@ class DiLoCo:
             raise TypeError("DiLoCo takes a module, or an iterable of its parameters")
         trained = [each for each in tensors if each.requires_grad] or tensors
         self._parameters: list[Tensor] = list(dict.fromkeys(trained))
-        presence = _presence("DiLoCo")
+        process = _current_process("DiLoCo")
         settings = _settings.amend(
-            presence.island.settings if presence else _settings.Settings(),
+            process.session.settings if process else _settings.Settings(),
             sync_every=sync_every,
             total_steps=total_steps,
             outer_lr=outer_lr,
@@ -124,26 +126,30 @@ class DiLoCo:
             fragments=fragments,
         )
         self._trainer: DiLoCoTrainer | None = None
-        if presence is None:
+        if process is None:
             return
         if settings.mode != "diloco":
             raise ValueError(f"DiLoCo needs ZEROBAND_MODE=diloco, and the mode is {settings.mode}")
-        if presence.trainer is not None:
+        if process.trainer is not None:
             raise RuntimeError(
                 "this island trains a model in the run already; make one DiLoCo, before the first "
                 "optimizer step"
             )
-        self._trainer = trainer = DiLoCoTrainer(presence.island, settings, lambda: tensors)
+        self._trainer = trainer = DiLoCoTrainer(process.session, settings, lambda: tensors)
         trainer.scope = set(tensors)
 
         def request() -> Request:
             structure = survey([*self._parameters, *tensors], given_names=self._names)
-            names = {name for each in self._parameters for name in structure.holdings[each].names}
+            names = {
+                name for each in self._parameters for name in structure.local_parameters[each].names
+            }
             return Request(structure, names, set(tensors), set(tensors))
 
-        structure = select(presence.island.ranks, request).request.structure
-        trainer.prepare(structure, [structure.holdings[each] for each in self._parameters], {})
-        presence.trainer, presence.explicit, presence.start = self._trainer, True, self._start
+        structure = select(process.session.ranks, request).request.structure
+        trainer.prepare(
+            structure, [structure.local_parameters[each] for each in self._parameters], {}
+        )
+        process.trainer, process.explicit, process.start = self._trainer, True, self._start
 
     def _start(self) -> bool:
         trainer = self._trainer
@@ -152,7 +158,7 @@ class DiLoCo:
         trainer.join()
         return True
 
-    @torch._disable_dynamo
+    @private.disable_dynamo
     def step(self) -> None:
         """Counts one inner step, and holds a round if one is due. The first call joins the run."""
         if self._trainer is not None:
@@ -165,13 +171,13 @@ class DiLoCo:
         if trainer is None:
             return {}
         keys = self._keys(trainer)
-        return {keys[each]: trainer.entry(each) for each in trainer.holdings}
+        return {keys[each]: trainer.entry(each) for each in trainer.local_parameters}
 
     def _keys(self, trainer: DiLoCoTrainer) -> dict[Tensor, str]:
         """A tensor outside the modules goes by its given name or its position, even as a master."""
         structure = trainer.structure
         keys = {p: each.name for p, each in structure.parameters.items()}
-        keys |= {p: each.name for p, each in trainer.holdings.items()}
+        keys |= {p: each.name for p, each in trainer.local_parameters.items()}
         outside = (
             p for p in (*self._parameters, *trainer.optimized()) if p not in structure.parameters
         )
@@ -188,13 +194,13 @@ class DiLoCo:
                 "DiLoCo.load_state_dict must come before the first step; to roll a run back, "
                 "restart it with a new ZEROBAND_RUN"
             )
-        known = trainer.structure.holdings
+        known = trainer.structure.local_parameters
         names = {key: p for p, key in self._keys(trainer).items() if p in (trainer.scope or ())}
         if unknown := sorted(state_dict.keys() - names.keys()):
             raise ValueError(f"the state has a parameter {unknown[0]}, and this model does not")
         saved = {names[name]: entry for name, entry in state_dict.items()}
         index = record.index_in(saved.values())
-        holdings = [known[each] for each in dict.fromkeys([*self._parameters, *saved])]
-        trainer.prepare(trainer.structure, holdings, saved, check_weights=False)
+        local_parameters = [known[each] for each in dict.fromkeys([*self._parameters, *saved])]
+        trainer.prepare(trainer.structure, local_parameters, saved, check_weights=False)
         if index is not None:
-            trainer.island.claim_index(index)
+            trainer.session.claim_index(index)

@@ -11,9 +11,9 @@ def register() -> None:
     try:
         import torch.distributed
 
-        from zeroband_ext import _ops
+        from zeroband_ext._torch import ops
 
-        _ops.define()
+        ops.define()
         if torch.distributed.is_available():
             from zeroband_ext.dropin import backend
             from zeroband_ext.dropin.after_import import after_import

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.cluster import eventually, together
-from zeroband_ext import _process
+from zeroband_ext._session import process_state
 
 pytestmark = [pytest.mark.stacks, pytest.mark.ci_stacks]
 
@@ -69,7 +69,7 @@ def _read(script, folder, count):
 
 def _resume_under_another_index(script, folder):
     def become(index):
-        _process.presence.island.claim_index(index)
+        process_state.current.session.claim_index(index)
         eventually(lambda: script.status().island_index == index, "the index")
 
     own = script.status().island_index

@@ -14,8 +14,8 @@ import tests.support.checkpointing
 import tests.support.script  # noqa: F401
 import zeroband_ext._api
 import zeroband_ext.dropin.lifecycle  # noqa: F401
-from zeroband_ext import _compat
+from zeroband_ext._torch import compat
 
-for feature in _compat.FEATURES:
-    _compat.problems(feature)
+for feature in compat.FEATURES:
+    compat.problems(feature)
 gc.freeze()

@@ -7,8 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from zeroband_ext._training.masters import Masters, Part, Span
-from zeroband_ext._training.models import instances_of
+from zeroband_ext._model.masters import Masters, Part, Span
+from zeroband_ext._model.models import instances_of
 
 OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 

@@ -2,9 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from zeroband_ext._training.ending import Progress
+
+class Progress(NamedTuple):
+    """A training stack's own count."""
+
+    step: int  # The one being taken, from 1.
+    total: int
+    skip_to_end: Callable[[], None]  # Makes the stack save and stop as if it had taken them all.
 
 
 def _hugging_face(trainer: Any) -> Progress | None:

@@ -10,16 +10,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from zeroband_ext._island import Island, Json
-from zeroband_ext._log import log, printable
-from zeroband_ext._training import samples
+from zeroband_ext._config.log import log, printable
+from zeroband_ext._model import samples
+from zeroband_ext._model.local_parameters import EncodedLocalParameter, LocalParameter
+from zeroband_ext._model.masters import MasterLocalParameter
+from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training.coverage import stored
 from zeroband_ext._training.fingerprints import identify
-from zeroband_ext._training.holdings import EncodedHolding, Holding
 from zeroband_ext._training.layout import Slot
-from zeroband_ext._training.masters import MasterHolding
 from zeroband_ext._training.notes import said_by
-from zeroband_ext._training.undoing import Nudge, Undoing
+from zeroband_ext._training.undoing import StepProbe, Undoing
 
 DIGITS = 4  # Of each tensor's digest.
 UNDONE = (
@@ -47,31 +47,35 @@ def _digests(rows: Tensor) -> str:
 
 
 class Audit:
-    def __init__(self, island: Island) -> None:
-        self._island = island
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._digests: dict[str, str] = {}
         self._names: dict[str, list[str]] = {}
         self._sent = self._digests, self._names
         self._warned_of_edits = False
 
-    def watch(self, holdings: Sequence[Holding]) -> None:
-        self._holdings = [each for each in holdings if each.pieces]
-        counts = torch.tensor([stored(each).numel() for each in self._holdings], device="cpu")
+    def watch(self, local_parameters: Sequence[LocalParameter]) -> None:
+        self._local_parameters = [each for each in local_parameters if each.shards]
+        counts = torch.tensor(
+            [stored(each).numel() for each in self._local_parameters], device="cpu"
+        )
         self._undoing = Undoing(torch.arange(samples.VALUES, device="cpu") < counts[:, None])
         self._awaits = ""
         self._acquitted = False  # The optimizers have been seen to start from the weights.
-        self._suspect: tuple[Holding, float] | None = None
-        self._nudge: Nudge | None = None
+        self._suspect: tuple[LocalParameter, float] | None = None
+        self._probe: StepProbe | None = None
         self._before_step: Tensor | None = None
         self._written: Tensor | None = None
 
     def _sample(self) -> Tensor:
-        return samples.take(map(stored, self._holdings))
+        return samples.take(map(stored, self._local_parameters))
 
     def before_write(self) -> None:
         self._before = self._sample()
 
-    def after_write(self, state: int, equal: Sequence[Slot], modules: Sequence[Holding]) -> None:
+    def after_write(
+        self, state: int, equal: Sequence[Slot], modules: Sequence[LocalParameter]
+    ) -> None:
         """Every island now has the same values in `equal`, and will in the `modules`' tensors."""
         if self._awaits == "next step":
             self._undoing.end()
@@ -80,39 +84,49 @@ class Audit:
         self._undoing.begin(self._before, written, step)
         self._awaits, self._before_step = "step", None
         self._state, self._modules = state, modules
-        rows = {holding: row for row, holding in enumerate(self._holdings)}
+        rows = {local_parameter: row for row, local_parameter in enumerate(self._local_parameters)}
         whole = [
             slot
             for slot in equal
-            if slot.holding.whole and not isinstance(slot.holding, MasterHolding | EncodedHolding)
+            if slot.local_parameter.whole
+            and not isinstance(slot.local_parameter, MasterLocalParameter | EncodedLocalParameter)
         ]
         self._digests, self._names = {}, {}
-        self._whole = whole, [rows[slot.holding] for slot in whole]
+        self._whole = whole, [rows[slot.local_parameter] for slot in whole]
         self._vouch_for_whole(written, "")
 
     def _vouch_for_whole(self, sample: Tensor, mark: str) -> None:
         slots, rows = self._whole
-        self._vouch([s.holding for s in slots], [s.label for s in slots], sample[rows], mark)
+        self._vouch(
+            [s.local_parameter for s in slots], [s.label for s in slots], sample[rows], mark
+        )
 
     def forget_write(self) -> None:
         """The weights have been replaced as a whole."""
         self._awaits, self._before_step, self._written = "", None, self._sample()
 
     def _vouch(
-        self, holdings: Sequence[Holding], labels: list[str], rows: Tensor, mark: str = ""
+        self,
+        local_parameters: Sequence[LocalParameter],
+        labels: list[str],
+        rows: Tensor,
+        mark: str = "",
     ) -> None:
         """Ranks that arrive at one key must have the same values."""
-        if holdings:
-            dtypes = [each.parameter.dtype for each in holdings]
+        if local_parameters:
+            dtypes = [each.parameter.dtype for each in local_parameters]
             key = f"{mark}{identify(self._state, labels, dtypes):x}"
-            self._digests[key], self._names[key] = _digests(rows), [h.name for h in holdings]
+            self._digests[key], self._names[key] = (
+                _digests(rows),
+                [h.name for h in local_parameters],
+            )
 
     def step_begins(self, will_write: bool) -> None:
         """`will_write`: a round will follow this step, by an optimizer that may keep copies."""
         if self._awaits or (will_write and not self._acquitted):
             self._look_before_step(will_write)
         if self._suspect is not None:
-            self._nudge, self._suspect = Nudge(*self._suspect), None
+            self._probe, self._suspect = StepProbe(*self._suspect), None
 
     def _look_before_step(self, will_write: bool) -> None:
         now = self._latest = self._sample()
@@ -129,38 +143,41 @@ class Audit:
             self._undoing.end()
 
     def step_ends(self, trusted: bool) -> None:
-        if (nudge := self._nudge) is not None:
-            self._nudge, self._acquitted = None, True
+        if (probe := self._probe) is not None:
+            self._probe, self._acquitted = None, True
             self._undoing.acquit()
-            if not nudge.was_kept():
-                self._island.fault(UNDONE.format(name=nudge.holding.name))
+            if not probe.was_kept():
+                self._session.fault(UNDONE.format(name=probe.local_parameter.name))
         if self._awaits == "end of step":
             self._awaits, now = "next step", self._sample()
             if (row := self._undoing.after_step(now, trusted or self._acquitted)) is not None:
-                self._suspect = self._holdings[row], float((now - self._latest)[row].abs().max())
+                self._suspect = (
+                    self._local_parameters[row],
+                    float((now - self._latest)[row].abs().max()),
+                )
 
     def _vouch_for_modules(self) -> None:
         """Only now has a stack copied its masters out. Its ranks may hold any part of a tensor."""
-        ranks, holdings = self._island.ranks, self._modules
-        if holdings and ranks.rank in (0, ranks.size - 1):
-            labels = [f"{each.name} {stored(each).shape} {ranks.rank}" for each in holdings]
-            self._vouch(holdings, labels, samples.take(map(stored, holdings)))
+        ranks, local_parameters = self._session.ranks, self._modules
+        if local_parameters and ranks.rank in (0, ranks.size - 1):
+            labels = [f"{each.name} {stored(each).shape} {ranks.rank}" for each in local_parameters]
+            self._vouch(local_parameters, labels, samples.take(map(stored, local_parameters)))
 
     def _judge(self, row: int | None) -> None:
         if row is not None:
-            self._island.fault(UNDONE.format(name=self._holdings[row].name))
+            self._session.fault(UNDONE.format(name=self._local_parameters[row].name))
 
     def accept_mean(self) -> None:
         self._written = self._sample()
 
-    def rewritten(self) -> list[Holding]:
+    def rewritten(self) -> list[LocalParameter]:
         """The tensors that are not as the latest round left them, even in a narrower dtype."""
         if (written := self._written) is None:
             return []
         now = self._sample()
         same = (now == written) | (now == written.bfloat16()) | (now == written.half())
         changed = ~same.all(1) & now.any(1)  # Memory that has been freed reads as zeros.
-        return [self._holdings[row] for row in changed.nonzero().flatten().tolist()]
+        return [self._local_parameters[row] for row in changed.nonzero().flatten().tolist()]
 
     def note(self) -> Json:
         self._sent = self._digests, self._names
@@ -175,7 +192,7 @@ class Audit:
                 for digests in said_by(each, "digests"):
                     if key in digests:
                         seen[each["id"]].add(digests[key])
-            who, others = "the ranks of this island", seen[self._island.id] - {digest}
+            who, others = "the ranks of this island", seen[self._session.id] - {digest}
             if not others:
                 votes = Counter(min(each) for each in seen.values() if len(each) == 1)
                 if 2 * votes[digest] > votes.total() or not votes[digest]:
@@ -189,7 +206,7 @@ class Audit:
             )
             name = names[key][first // DIGITS]
             if not key.startswith(AFTER_SCRIPT):
-                self._island.fault(APART.format(name=name, who=who))
+                self._session.fault(APART.format(name=name, who=who))
             elif not self._warned_of_edits:
                 self._warned_of_edits = True
                 log.warning(EDITED, name, who)

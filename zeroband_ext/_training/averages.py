@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from zeroband_ext import _core
-from zeroband_ext._island import Island, Json
-from zeroband_ext._log import log
+from zeroband_ext._config.log import log
+from zeroband_ext._model.local_parameters import (
+    EncodedLocalParameter,
+    LocalParameter,
+    Shard,
+    has_memory,
+    local_parameter_of,
+)
+from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training import staging
 from zeroband_ext._training.fingerprints import identify
-from zeroband_ext._training.holdings import (
-    EncodedHolding,
-    Holding,
-    Piece,
-    has_memory,
-    holding_of,
-)
 from zeroband_ext._training.layout import PAIRED_MARK
 from zeroband_ext._training.notes import differing, said_by, said_in
 from zeroband_ext._training.structure import Structure
@@ -35,10 +35,12 @@ NAMED_BUFFERS = 6
 Shapes = dict[str, list[int]]
 
 
-def _is_plain(holding: Holding) -> bool:
-    if isinstance(holding, EncodedHolding) or not holding.pieces:
+def _is_plain(local_parameter: LocalParameter) -> bool:
+    if isinstance(local_parameter, EncodedLocalParameter) or not local_parameter.shards:
         return False
-    return has_memory(local := holding.own()) and not (local.is_complex() or local.is_quantized)
+    return has_memory(local := local_parameter.own()) and not (
+        local.is_complex() or local.is_quantized
+    )
 
 
 def _digest(local: Tensor) -> int:
@@ -51,8 +53,8 @@ def _digest(local: Tensor) -> int:
     return total
 
 
-def _box(piece: Piece) -> tuple[slice, ...]:
-    return tuple(slice(at, at + size) for at, size in zip(piece.offset, piece.size, strict=True))
+def _box(shard: Shard) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(shard.offset, shard.size, strict=True))
 
 
 def _batches(shapes: Shapes) -> Iterator[Shapes]:
@@ -69,9 +71,9 @@ def _batches(shapes: Shapes) -> Iterator[Shapes]:
 
 
 class Averages:
-    def __init__(self, island: Island) -> None:
-        self._island = island
-        self._shared = island.settings.buffers == "shared"
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._shared = session.settings.buffers == "shared"
         self._checksums: dict[str, int] = {}
         self._differing: set[str] = set()
         self._all: Shapes = {}  # Of the island's buffers, on any rank.
@@ -80,20 +82,20 @@ class Averages:
         self._suffix = ""
         self.newcomer = False  # This island has taken the run's weights, but not yet its buffers.
 
-    def watch(self, structure: Structure, shared: Mapping[Tensor, Holding]) -> None:
+    def watch(self, structure: Structure, shared: Mapping[Tensor, LocalParameter]) -> None:
         self._structure, self._trained = structure, shared
 
-    def slow_copies(self) -> list[Holding]:
+    def slow_copies(self) -> list[LocalParameter]:
         copies = []
-        for holding in self._trained.values():
-            for number, copy in enumerate(holding.slow):
-                pieces = [replace(p, name=f"{p.name}/slow{number}") for p in holding.pieces]
-                copies.append(Holding(copy, f"{holding.name}/slow{number}", pieces))
+        for local_parameter in self._trained.values():
+            for number, copy in enumerate(local_parameter.slow):
+                shards = [replace(p, name=f"{p.name}/slow{number}") for p in local_parameter.shards]
+                copies.append(LocalParameter(copy, f"{local_parameter.name}/slow{number}", shards))
         return copies
 
     def agree_on_buffers(self, paired: bool) -> None:
         """Where the ranks' weights are paired rank with rank, so is this state."""
-        ranks = self._island.ranks
+        ranks = self._session.ranks
         self._suffix = f"{PAIRED_MARK}{ranks.rank}" if paired else ""
         if self._shared:
             self._all = ranks.agree(
@@ -102,22 +104,26 @@ class Averages:
                 lambda shares: {key: shape for share in shares for key, shape in share.items()},
             )
 
-    def _buffers(self) -> dict[str, Holding]:
+    def _buffers(self) -> dict[str, LocalParameter]:
         found = self._structure.buffers().items()
         eager = ((name, b) for name, b in found if not torch.nn.parameter.is_lazy(b))
-        holdings = (holding_of(b, name) for name, b in eager if name not in self._differing)
-        return {each.name: each for each in holdings if _is_plain(each)}
+        local_parameters = (
+            local_parameter_of(b, name) for name, b in eager if name not in self._differing
+        )
+        return {each.name: each for each in local_parameters if _is_plain(each)}
 
-    def _shapes(self, holdings: Sequence[Holding]) -> Shapes:
-        return {p.name + self._suffix: list(p.shape) for each in holdings for p in each.pieces}
+    def _shapes(self, local_parameters: Sequence[LocalParameter]) -> Shapes:
+        return {
+            p.name + self._suffix: list(p.shape) for each in local_parameters for p in each.shards
+        }
 
-    def _changed_buffers(self) -> dict[str, Holding]:
+    def _changed_buffers(self) -> dict[str, LocalParameter]:
         """By their whole values: a sample would miss the few rows that change in a large table."""
         buffers, before = self._buffers(), self._checksums
         self._checksums = {name: _digest(each.own()) for name, each in buffers.items()}
         return {n: each for n, each in buffers.items() if before.get(n) != self._checksums[n]}
 
-    def note(self, rewritten: Sequence[Holding], levelled: Sequence[Holding]) -> Json:
+    def note(self, rewritten: Sequence[LocalParameter], levelled: Sequence[LocalParameter]) -> Json:
         changed = self._changed_buffers()
         moved = self._shapes([h for h in rewritten if _is_plain(h) and h.own().is_floating_point()])
         if new := sorted(moved.keys() - self._rewritten.keys()):
@@ -137,10 +143,10 @@ class Averages:
 
     def start(self, first: str) -> None:
         """At the start of a run, all take the buffers of the island whose weights they took."""
-        own = first == self._island.name
+        own = first == self._session.name
         self._average(self._all, float(own), gives_whole=own, takes_whole=True)
 
-    def after_round(self, outcome: Json) -> list[Holding]:
+    def after_round(self, outcome: Json) -> list[LocalParameter]:
         """Returns the weights that it has written to."""
         self._warn_of_differences(outcome)
         contributors = outcome["contributors"]
@@ -155,39 +161,39 @@ class Averages:
         self._rewritten.update(ever)
         if len(givers) < len(contributors):
             shapes |= self._all | ever
-        weight = weights.get(self._island.id, 0)
+        weight = weights.get(self._session.id, 0)
         self.newcomer = False
         if len(contributors) == 1:
             return []
-        first = givers[0] == self._island.id
+        first = givers[0] == self._session.id
         return self._average(shapes, weight, gives_whole=first, takes_whole=not weight)
 
     def _average(
         self, shapes: Shapes, weight: float, gives_whole: bool, takes_whole: bool
-    ) -> list[Holding]:
+    ) -> list[LocalParameter]:
         """Whole numbers have no mean, so one island gives them, to those that are to take them."""
         if not shapes:
             return []
         frozen = (h for p, h in self._structure.parameters.items() if p not in self._trained)
         backed = self._structure.masters.backed
         parameters = [*(h for h in frozen if h.parameter not in backed), *self._trained.values()]
-        own: dict[str, list[tuple[Holding, Piece]]] = defaultdict(list)
-        for holding in (*parameters, *self._buffers().values(), *self.slow_copies()):
-            for piece in holding.pieces:
-                key = piece.name + self._suffix
-                if shapes.get(key) == list(piece.shape) and _is_plain(holding):
-                    own[key].append((holding, piece))
+        own: dict[str, list[tuple[LocalParameter, Shard]]] = defaultdict(list)
+        for local_parameter in (*parameters, *self._buffers().values(), *self.slow_copies()):
+            for shard in local_parameter.shards:
+                key = shard.name + self._suffix
+                if shapes.get(key) == list(shard.shape) and _is_plain(local_parameter):
+                    own[key].append((local_parameter, shard))
         for batch in _batches(shapes):
             self._exchange(batch, own, (weight, float(gives_whole)), takes_whole)
         if self._shared:
             self._changed_buffers()
-        written = {holding for pairs in own.values() for holding, _ in pairs}
+        written = {local_parameter for pairs in own.values() for local_parameter, _ in pairs}
         return [each for each in parameters if each in written]
 
     def _exchange(
         self,
         batch: Shapes,
-        own: Mapping[str, list[tuple[Holding, Piece]]],
+        own: Mapping[str, list[tuple[LocalParameter, Shard]]],
         weights: tuple[float, float],
         takes_whole: bool,
     ) -> None:
@@ -196,26 +202,29 @@ class Averages:
         *sums, totals = (
             torch.frombuffer(memory, dtype=torch.float64).zero_().split([*sizes, len(sizes)])
         )
-        places = [
-            (holding, piece, values.view(piece.shape)[_box(piece)], totals[index])
+        parts = [
+            (local_parameter, shard, values.view(shard.shape)[_box(shard)], totals[index])
             for index, (key, values) in enumerate(zip(batch, sums, strict=True))
-            for holding, piece in own.get(key, ())
+            for local_parameter, shard in own.get(key, ())
         ]
-        for holding, piece, values, total in places:
-            weight = weights[0 if holding.own().is_floating_point() else 1]
+        for local_parameter, shard, values, total in parts:
+            weight = weights[0 if local_parameter.own().is_floating_point() else 1]
             # An island counts once, whether its ranks hold replicas or shards.
-            share = sum(each.count for each in holding.pieces) / holding.parameter.numel()
-            if weight := weight / (self._island.ranks.size * min(share, 1)):
-                local = staging.values_of(holding.own(), piece).cpu().double()
-                values += weight * local.view(piece.size)
-                total += weight * piece.count / math.prod(piece.shape)
-        self._island.sum(f"the mean of buffers {identify(batch):x}", memory)
-        for holding, piece, values, total in places:
-            local = holding.own()
+            share = (
+                sum(each.count for each in local_parameter.shards)
+                / local_parameter.parameter.numel()
+            )
+            if weight := weight / (self._session.ranks.size * min(share, 1)):
+                local = staging.values_of(local_parameter.own(), shard).cpu().double()
+                values += weight * local.view(shard.size)
+                total += weight * shard.count / math.prod(shard.shape)
+        self._session.sum(f"the mean of buffers {identify(batch):x}", memory)
+        for local_parameter, shard, values, total in parts:
+            local = local_parameter.own()
             if total > 0 and (local.is_floating_point() or takes_whole):
                 mean = (values / total).flatten()
                 exact = mean if local.is_floating_point() else mean.round()
-                staging.write(local, piece, exact.to(local.dtype))
+                staging.write(local, shard, exact.to(local.dtype))
 
     def _warn_of_differences(self, outcome: Json) -> None:
         if names := sorted(differing(outcome, "buffers") - self._differing):
@@ -228,7 +237,7 @@ class Averages:
                 f" and {more} more" if more > 0 else "",
             )
 
-    def _kept_at_the_end(self) -> dict[str, Holding]:
+    def _kept_at_the_end(self) -> dict[str, LocalParameter]:
         buffers = self._buffers() if self._shared else {}
         return buffers | {each.name: each for each in self.slow_copies()}
 

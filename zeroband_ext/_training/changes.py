@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zeroband_ext._training import samples
-from zeroband_ext._training.holdings import has_memory, is_wrapper, local_of
+from zeroband_ext._model import samples
+from zeroband_ext._model.local_parameters import has_memory, is_wrapper, local_of
 
 # A script that makes an optimizer at every step must not pay for a copy of its tensors each time.
-GUEST_COPIES_PER_ROUND = 4
+EXTRA_COPIES_PER_ROUND = 4
 
 # A tensor's values from before it began to train, which are the same on every island.
 Bases = dict[Tensor, Tensor | None]
@@ -23,7 +23,7 @@ def base_of(local: Tensor) -> Tensor | None:
 
 
 @dataclass
-class Guest:
+class ExtraOptimizer:
     """An optimizer of tensors outside the model. They join it if they last, on every island."""
 
     bases: Bases
@@ -71,22 +71,24 @@ class Load:
 class Changes:
     def __init__(self) -> None:
         self.bases: Bases = {}
-        self.guests: weakref.WeakKeyDictionary[Optimizer, Guest] = weakref.WeakKeyDictionary()
+        self.extras: weakref.WeakKeyDictionary[Optimizer, ExtraOptimizer] = (
+            weakref.WeakKeyDictionary()
+        )
         self.local: set[str] = set()  # Proposed once, and not every island has them.
         self.load: Load | None = None
-        self.guest_copies = 0
+        self.extra_copies = 0
 
     def visit(self, optimizer: Optimizer, tensors: Sequence[Tensor], step: int) -> None:
         """Before each step of an optimizer that has nothing of the model."""
-        guest = self.guests.get(optimizer)
-        if guest is not None and tensors[0] in guest.bases:
-            guest.before_step(step)
+        extra = self.extras.get(optimizer)
+        if extra is not None and tensors[0] in extra.bases:
+            extra.before_step(step)
             return
-        self.guest_copies += 1
-        copies = self.guest_copies <= GUEST_COPIES_PER_ROUND
+        self.extra_copies += 1
+        copies = self.extra_copies <= EXTRA_COPIES_PER_ROUND
         bases = {each: base_of(local_of(each)) if copies else None for each in tensors}
-        self.guests[optimizer] = Guest(bases, step, step)
+        self.extras[optimizer] = ExtraOptimizer(bases, step, step)
 
     def all_bases(self) -> Bases:
-        guests = {t: base for guest in self.guests.values() for t, base in guest.bases.items()}
-        return {**guests, **self.bases}
+        extras = {t: base for extra in self.extras.values() for t, base in extra.bases.items()}
+        return {**extras, **self.bases}

@@ -9,12 +9,12 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor, nn
 
-from zeroband_ext._island import Island, Json
-from zeroband_ext._log import log, printable
-from zeroband_ext._training import models, samples
+from zeroband_ext._config.log import log, printable
+from zeroband_ext._model import models, samples
+from zeroband_ext._model.local_parameters import LocalParameter
+from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training.coverage import follow, stored
 from zeroband_ext._training.fingerprints import identify
-from zeroband_ext._training.holdings import Holding
 from zeroband_ext._training.notes import differing, said_in
 from zeroband_ext._training.structure import BARE_MARK, Structure
 
@@ -36,9 +36,9 @@ def _digests(tensors: dict[str, Tensor]) -> dict[str, list[int]]:
     }
 
 
-def _weights_of(module: nn.Module) -> list[Holding]:
+def _weights_of(module: nn.Module) -> list[LocalParameter]:
     named = models.names_in(module).items()
-    return [Holding(p, name, []) for p, name in named if not nn.parameter.is_lazy(p)]
+    return [LocalParameter(p, name, []) for p, name in named if not nn.parameter.is_lazy(p)]
 
 
 def _constants_in(roots: Sequence[nn.Module], others: Sequence[nn.Module]) -> dict[str, Tensor]:
@@ -55,7 +55,9 @@ def _constants_in(roots: Sequence[nn.Module], others: Sequence[nn.Module]) -> di
     return found
 
 
-def _is_separate(module: nn.Module, structure: Structure, trained: Collection[Holding]) -> bool:
+def _is_separate(
+    module: nn.Module, structure: Structure, trained: Collection[LocalParameter]
+) -> bool:
     """A copy of the model is not: it differs wherever the first weights do."""
     own = _weights_of(module)
     if not own or any(each.parameter in structure.parameters for each in own):
@@ -64,7 +66,7 @@ def _is_separate(module: nn.Module, structure: Structure, trained: Collection[Ho
 
 
 class Constants:
-    def __init__(self, structure: Structure, trained: Collection[Holding]) -> None:
+    def __init__(self, structure: Structure, trained: Collection[LocalParameter]) -> None:
         """Before the island joins, while its weights are still its own."""
         roots = models.outermost(models.live_instances(nn.Module, collect=False))
         others = [each for each in roots if _is_separate(each, structure, trained)]
@@ -72,7 +74,7 @@ class Constants:
         others = [each for each in others if kinds.count(type(each)) == 1]  # Or names would clash.
         self._others = [weakref.ref(each) for each in others]
         self._digests = _digests(_constants_in(structure.modules, others))
-        bare = (h for h in structure.holdings.values() if h.name.startswith(BARE_MARK))
+        bare = (h for h in structure.local_parameters.values() if h.name.startswith(BARE_MARK))
         self._bare = _digests({each.name: stored(each) for each in bare})
         self._proven = False
 
@@ -85,11 +87,11 @@ class Constants:
         said = {"constants": self._digests, "bare": self._bare}
         return {key: value for key, value in said.items() if value}
 
-    def compare(self, outcome: Json, island: Island) -> None:
+    def compare(self, outcome: Json, session: Session) -> None:
         if names := sorted(differing(outcome, "constants") & self._digests.keys()):
             self._digests = {}
             log.warning(DIFFERS, printable(names[0]))
         own, self._bare = self._bare, {}
         for theirs in said_in(outcome, "bare") if own else ():
             if theirs != own and sorted(theirs.values()) == sorted(own.values()):
-                island.fault(OTHER_ORDER.format(next(n for n in own if theirs.get(n) != own[n])))
+                session.fault(OTHER_ORDER.format(next(n for n in own if theirs.get(n) != own[n])))

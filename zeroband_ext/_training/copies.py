@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zeroband_ext._training import samples
-from zeroband_ext._training.holdings import Holding, has_memory, is_encoded, local_of
+from zeroband_ext._model import samples
+from zeroband_ext._model.local_parameters import LocalParameter, has_memory, is_encoded, local_of
 
 MAX_DEPTH = 5
 # A copy is nearer to the weights than this part of their norm.
@@ -51,13 +51,15 @@ def _tensors_in(value: Any, label: Label, owner: Tensor | None) -> Iterator[Foun
             yield from _tensors_in(inner, (*label, "*"), owner)
 
 
-def _pair(found: Sequence[Found], holdings: Sequence[Holding]) -> list[tuple[Holding, Tensor]]:
+def _pair(
+    found: Sequence[Found], local_parameters: Sequence[LocalParameter]
+) -> list[tuple[LocalParameter, Tensor]]:
     """By the parameter that a tensor is filed under, by shape and order, or as a flat whole."""
-    by_parameter = {each.parameter: each for each in holdings}
-    by_shape: dict[torch.Size, list[Holding]] = defaultdict(list)
-    for holding in holdings:
-        by_shape[holding.own().shape].append(holding)
-    sizes = [each.own().numel() for each in holdings]
+    by_parameter = {each.parameter: each for each in local_parameters}
+    by_shape: dict[torch.Size, list[LocalParameter]] = defaultdict(list)
+    for local_parameter in local_parameters:
+        by_shape[local_parameter.own().shape].append(local_parameter)
+    sizes = [each.own().numel() for each in local_parameters]
     pairs = []
     for _, tensor, owner in found:
         local = local_of(tensor)
@@ -67,18 +69,21 @@ def _pair(found: Sequence[Found], holdings: Sequence[Holding]) -> list[tuple[Hol
         elif by_shape[local.shape]:
             pairs.append((by_shape[local.shape].pop(0), local))
         elif local.shape == (sum(sizes),) and local.is_contiguous():
-            parts = zip(holdings, local.split(sizes), strict=True)
-            pairs += [(holding, part.view(holding.own().shape)) for holding, part in parts]
+            parts = zip(local_parameters, local.split(sizes), strict=True)
+            pairs += [
+                (local_parameter, part.view(local_parameter.own().shape))
+                for local_parameter, part in parts
+            ]
     return pairs
 
 
-def _kind_of(pairs: Sequence[tuple[Holding, Tensor]]) -> str | None:
+def _kind_of(pairs: Sequence[tuple[LocalParameter, Tensor]]) -> str | None:
     """All the tensors under one label are judged together: a bias may well be all zeros."""
-    weights = samples.take(holding.own() for holding, _ in pairs)
+    weights = samples.take(local_parameter.own() for local_parameter, _ in pairs)
     copies = samples.take(copy for _, copy in pairs)
     if not weights.any() or (weights - copies).norm() > NEAR * weights.norm():
         return None
-    dtypes = {(holding.own().dtype, copy.dtype) for holding, copy in pairs}
+    dtypes = {(local_parameter.own().dtype, copy.dtype) for local_parameter, copy in pairs}
     narrow = [own for own, copy in dtypes if copy.itemsize > own.itemsize]
     if narrow and torch.allclose(weights, copies, torch.finfo(narrow[0]).eps, 1e-7):
         return "master"
@@ -101,30 +106,32 @@ class Copies:
         """True if a wrapper's `step` may change the weights after an optimizer's."""
         return any(self._wrappers.values())
 
-    def _search(self, optimizer: Optimizer, own: Sequence[Holding]) -> Iterator[Found]:
+    def _search(self, optimizer: Optimizer, own: Sequence[LocalParameter]) -> Iterator[Found]:
         keepers = [each() for each in self._wrappers[optimizer]]
         if not keeps_no_copy(optimizer):
             keepers.append(optimizer)
-            for holding in own:
-                yield from _tensors_in(vars(holding.parameter), ("parameter",), holding.parameter)
+            for local_parameter in own:
+                yield from _tensors_in(
+                    vars(local_parameter.parameter), ("parameter",), local_parameter.parameter
+                )
         elif keepers:  # A wrapper may file its copies in the optimizer's state or groups.
             keepers.append(optimizer)
         for keeper in keepers:
             if hasattr(keeper, "__dict__"):
                 yield from _tensors_in(vars(keeper), (type(keeper).__name__,), None)
 
-    def find(self, holdings: Mapping[Tensor, Holding]) -> None:
-        """Sets each holding's `master` and `slow`. An optimizer may replace them at any step."""
-        for holding in holdings.values():
-            holding.master, holding.slow = None, []
+    def find(self, local_parameters: Mapping[Tensor, LocalParameter]) -> None:
+        """Sets each parameter's `master` and `slow`. An optimizer may replace them at any step."""
+        for local_parameter in local_parameters.values():
+            local_parameter.master, local_parameter.slow = None, []
         seen: set[int] | None = None
         for optimizer, wrappers in list(self._wrappers.items()):
             if keeps_no_copy(optimizer) and not wrappers:
                 continue
             if seen is None:
-                seen = {each.own().data_ptr() for each in holdings.values()}
+                seen = {each.own().data_ptr() for each in local_parameters.values()}
             held = (each for group in optimizer.param_groups for each in group["params"])
-            own = [holdings[each] for each in held if each in holdings]
+            own = [local_parameters[each] for each in held if each in local_parameters]
             by_label: dict[Label, list[Found]] = defaultdict(list)
             for found in self._search(optimizer, own):
                 if (
@@ -134,19 +141,19 @@ class Copies:
                     seen.add(address)
                     by_label[found[0]].append(found)
             schedule_free = all(callable(getattr(optimizer, m, None)) for m in ("train", "eval"))
-            for holding in own if schedule_free else ():
-                holding.lead_kept = SCHEDULE_FREE_LEAD_KEPT
+            for local_parameter in own if schedule_free else ():
+                local_parameter.lead_kept = SCHEDULE_FREE_LEAD_KEPT
             for label, all_found in by_label.items():
                 self._assign(label, _pair(all_found, own))
 
-    def _assign(self, label: Label, pairs: Sequence[tuple[Holding, Tensor]]) -> None:
+    def _assign(self, label: Label, pairs: Sequence[tuple[LocalParameter, Tensor]]) -> None:
         if pairs and label not in self._kinds and (kind := _kind_of(pairs)):
             self._kinds[label] = kind
-        for holding, copy in pairs if label in self._kinds else ():
-            if self._kinds[label] == "master" and holding.master is None:
-                holding.master = copy
+        for local_parameter, copy in pairs if label in self._kinds else ():
+            if self._kinds[label] == "master" and local_parameter.master is None:
+                local_parameter.master = copy
             else:
-                holding.slow.append(copy)
+                local_parameter.slow.append(copy)
 
 
 def _may_be_copy(label: Label, tensor: Tensor) -> bool:

@@ -8,56 +8,73 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from zeroband_ext._log import log
+from zeroband_ext._config.log import log
+from zeroband_ext._model import samples
+from zeroband_ext._model.local_parameters import (
+    PLAIN,
+    EncodedLocalParameter,
+    LocalParameter,
+    local_of,
+)
+from zeroband_ext._model.models import names_in
 from zeroband_ext._stacks import deepspeed
-from zeroband_ext._training import samples
-from zeroband_ext._training.holdings import PLAIN, EncodedHolding, Holding, local_of
-from zeroband_ext._training.models import names_in
 from zeroband_ext._training.structure import BARE_MARK, Structure
 
 # Of a cosine between samples.
 RESEMBLES = 0.5
 
 
-def stored(holding: Holding) -> Tensor:
+def stored(local_parameter: LocalParameter) -> Tensor:
     """The values as the module or optimizer has them now, whatever copies were found."""
-    if (shard := deepspeed.shard_of(holding.parameter)) is not None:
+    if (shard := deepspeed.shard_of(local_parameter.parameter)) is not None:
         return shard.data
-    if type(holding) is Holding and type(holding.parameter) in PLAIN:
-        return holding.parameter
-    return local_of(holding.parameter) if isinstance(holding, EncodedHolding) else holding.own()
+    if type(local_parameter) is LocalParameter and type(local_parameter.parameter) in PLAIN:
+        return local_parameter.parameter
+    return (
+        local_of(local_parameter.parameter)
+        if isinstance(local_parameter, EncodedLocalParameter)
+        else local_parameter.own()
+    )
 
 
-def size_of(holding: Holding) -> int:
+def size_of(local_parameter: LocalParameter) -> int:
     """Over all ranks."""
-    shapes = {piece.name: piece.shape for piece in holding.pieces}
-    size = sum(map(math.prod, shapes.values())) or holding.parameter.numel()
-    return int(getattr(holding.parameter, "ds_numel", size))
+    shapes = {shard.name: shard.shape for shard in local_parameter.shards}
+    size = sum(map(math.prod, shapes.values())) or local_parameter.parameter.numel()
+    return int(getattr(local_parameter.parameter, "ds_numel", size))
 
 
 @dataclass
 class Uncovered:
-    trained: list[Holding] = field(default_factory=list)  # By hand, or behind hidden masters.
-    rewritten: list[Holding] = field(default_factory=list)  # Frozen, as under a merged adapter.
+    trained: list[LocalParameter] = field(
+        default_factory=list
+    )  # By hand, or behind hidden masters.
+    rewritten: list[LocalParameter] = field(
+        default_factory=list
+    )  # Frozen, as under a merged adapter.
 
 
 def _cosines(a: Tensor, b: Tensor) -> Tensor:
     return torch.cosine_similarity(a, b, dim=-1, eps=1e-20)
 
 
-def follow(moved: Sequence[Holding], before: Tensor, trained: Collection[Holding]) -> bool:
+def follow(
+    moved: Sequence[LocalParameter], before: Tensor, trained: Collection[LocalParameter]
+) -> bool:
     """True for a teacher or a target network: most of it is near trained twins, or nears them."""
     twins = defaultdict(list)
     for each in trained:
         twins[each.parameter.shape].append(stored(each))
     twin_rows = {shape: samples.take(tensors) for shape, tensors in twins.items()}
     following, has_matrix = 0, False
-    for holding, old, new in zip(moved, before, samples.take(map(stored, moved)), strict=True):
-        if (rows := twin_rows.get(holding.parameter.shape)) is not None:
+    for local_parameter, old, new in zip(
+        moved, before, samples.take(map(stored, moved)), strict=True
+    ):
+        if (rows := twin_rows.get(local_parameter.parameter.shape)) is not None:
             likeness = torch.maximum(_cosines(rows, new), _cosines(rows - old, new - old))
             if likeness.max() > RESEMBLES:
-                following += size_of(holding)
-                has_matrix |= holding.parameter.ndim > 1
+                following += size_of(local_parameter)
+                has_matrix |= local_parameter.parameter.ndim > 1
     # A few vectors, such as a router's bias, may resemble others by chance.
     copy = has_matrix or 4 * following >= sum(map(size_of, trained))
     return copy and 2 * following > sum(map(size_of, moved))
@@ -72,14 +89,16 @@ class Coverage:
         self._kinds_seen: set[type] = set()
 
     def watch(
-        self, structure: Structure, shared: Mapping[Tensor, Holding], names: set[str]
+        self, structure: Structure, shared: Mapping[Tensor, LocalParameter], names: set[str]
     ) -> None:
         """`names` are those that any rank of the island shares."""
         covered = {
             p for p, each in structure.parameters.items() if p in shared or each.names & names
         }
         self.trained = [each for p, each in structure.parameters.items() if p in covered]
-        bare = (h for root in structure.roots if not root.module for h in root.holdings.values())
+        bare = (
+            h for root in structure.roots if not root.module for h in root.local_parameters.values()
+        )
         self.others = [
             *(each for p, each in structure.parameters.items() if p not in covered),
             *(each for each in bare if each.parameter not in shared),
@@ -97,9 +116,9 @@ class Coverage:
             self._with_gradient.update(seen)
             self._unproven = [p for p in self._unproven if p not in self._with_gradient]
 
-    def resample(self, holdings: Sequence[Holding]) -> None:
-        rows = samples.take(map(stored, holdings))
-        self._samples.update(zip((each.parameter for each in holdings), rows, strict=True))
+    def resample(self, local_parameters: Sequence[LocalParameter]) -> None:
+        rows = samples.take(map(stored, local_parameters))
+        self._samples.update(zip((each.parameter for each in local_parameters), rows, strict=True))
 
     def see_other_module(self, module: nn.Module) -> None:
         """For a module outside the model, such as an average of it, that is being saved."""
@@ -107,7 +126,7 @@ class Coverage:
             return
         self._kinds_seen.add(type(module))
         named = ((p, n) for p, n in names_in(module).items() if not nn.parameter.is_lazy(p))
-        own = [Holding(parameter, name, []) for parameter, name in named]
+        own = [LocalParameter(parameter, name, []) for parameter, name in named]
         if own and follow(own, samples.take(map(stored, own)), self.trained):
             log.info(
                 "the script's %s is a copy or an average of the trained weights. No round reaches "
@@ -134,18 +153,20 @@ class Coverage:
                 *(unexplained[0].name, len(unexplained) - 1),
             )
         found = Uncovered()
-        for holding in (others[row] for row in moved):
-            parameter = holding.parameter
+        for local_parameter in (others[row] for row in moved):
+            parameter = local_parameter.parameter
             if parameter in self._with_gradient or (
                 parameter.requires_grad and parameter not in self._followers
             ):
-                found.trained.append(holding)
-            elif parameter not in self._followers and not holding.name.startswith(BARE_MARK):
-                found.rewritten.append(holding)
+                found.trained.append(local_parameter)
+            elif parameter not in self._followers and not local_parameter.name.startswith(
+                BARE_MARK
+            ):
+                found.rewritten.append(local_parameter)
                 self._rewritten.add(parameter)
         return found
 
-    def rewritten_again(self) -> list[Holding]:
+    def rewritten_again(self) -> list[LocalParameter]:
         """Of the frozen weights that rounds average, those that have moved since the last look."""
         known = [each for each in self.others if each.parameter in self._rewritten]
         rows = zip(known, samples.take(map(stored, known)), strict=True)

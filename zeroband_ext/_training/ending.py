@@ -1,18 +1,8 @@
 """When a run ends: at ZEROBAND_TOTAL_STEPS, or at the total that a training stack states."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-from zeroband_ext._log import log
-from zeroband_ext._settings import Settings
-
-
-class Progress(NamedTuple):
-    """A training stack's own count."""
-
-    step: int  # The one being taken, from 1.
-    total: int
-    skip_to_end: Callable[[], None]  # Makes the stack save and stop as if it had taken them all.
+from zeroband_ext._config.log import log
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._stacks.totals import Progress
 
 
 class Ending:

@@ -9,26 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroband_ext._island import Json
-from zeroband_ext._log import log, printable
-from zeroband_ext._ranks import Ranks
-from zeroband_ext._training import generators, staging
-from zeroband_ext._training.holdings import (
-    EncodedHolding,
-    Holding,
-    Piece,
+from zeroband_ext._config.log import log, printable
+from zeroband_ext._model.local_parameters import (
+    EncodedLocalParameter,
+    LocalParameter,
+    Shard,
     has_memory,
     local_of,
     stored_tensors,
 )
+from zeroband_ext._session.ranks import Ranks
+from zeroband_ext._session.session import Json
+from zeroband_ext._training import generators, staging
 
 
 def identify(*parts: Any) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") or 1
 
 
-def _digests(pieces: Iterable[tuple[Piece, Tensor]]) -> list[Any]:
-    return [[piece.name, piece.offset, staging.digest(values, piece)] for piece, values in pieces]
+def _digests(shards: Iterable[tuple[Shard, Tensor]]) -> list[Any]:
+    return [[shard.name, shard.offset, staging.digest(values, shard)] for shard, values in shards]
 
 
 def _combine(digests: Iterable[list[Any]]) -> int:
@@ -38,43 +38,45 @@ def _combine(digests: Iterable[list[Any]]) -> int:
     return identify(sorted((name, total % 2**64) for name, total in totals.items()))
 
 
-def of_values(ranks: Ranks, moment: str, pieces: Iterable[tuple[Piece, Tensor]]) -> int:
+def of_values(ranks: Ranks, moment: str, shards: Iterable[tuple[Shard, Tensor]]) -> int:
     """The same for any sharding, and any number of replicas."""
-    return int(ranks.agree(moment, lambda: _digests(pieces), _combine))
+    return int(ranks.agree(moment, lambda: _digests(shards), _combine))
 
 
-def _frozen_values(holding: Holding) -> Iterable[tuple[Piece, Tensor]]:
-    local = local_of(holding.parameter)
-    if not isinstance(holding, EncodedHolding):
-        if has_memory(local := holding.own()) and not local.is_complex():
-            yield from ((piece, staging.on_host(local, piece)) for piece in holding.pieces)
+def _frozen_values(local_parameter: LocalParameter) -> Iterable[tuple[Shard, Tensor]]:
+    local = local_of(local_parameter.parameter)
+    if not isinstance(local_parameter, EncodedLocalParameter):
+        if has_memory(local := local_parameter.own()) and not local.is_complex():
+            yield from ((shard, staging.on_host(local, shard)) for shard in local_parameter.shards)
         return
     # Quantised weights are compared as they are stored. That matches only under one sharding.
-    for piece in holding.pieces:
+    for shard in local_parameter.shards:
         for number, stored in enumerate(stored_tensors(local)):
             shape = (stored.numel(),)
-            part = Piece(f"{piece.name}{piece.offset}/{number}", shape, (0,), shape, 0)
+            part = Shard(f"{shard.name}{shard.offset}/{number}", shape, (0,), shape, 0)
             yield part, staging.on_host(stored, part)
 
 
-def traits(ranks: Ranks, moment: str, frozen: Sequence[Holding], device: torch.device) -> str:
+def traits(
+    ranks: Ranks, moment: str, frozen: Sequence[LocalParameter], device: torch.device
+) -> str:
     """What an island shows to the others when it joins."""
-    pieces = (pair for holding in frozen for pair in _frozen_values(holding))
+    shards = (pair for local_parameter in frozen for pair in _frozen_values(local_parameter))
     agreed = ranks.agree(
         moment,
-        lambda: _digests(pieces),
+        lambda: _digests(shards),
         lambda all_: {"frozen": _combine(all_), "generators": generators.fingerprints(device)},
     )
     return json.dumps(agreed)
 
 
-def compare_traits(places: list[Json], own_id: int, vary_data: bool, device: torch.device) -> None:
-    places = [place for place in places if place["traits"]]
-    position = [place["id"] for place in places].index(own_id)
-    shown = [json.loads(place["traits"]) for place in places]
+def compare_traits(islands: list[Json], own_id: int, vary_data: bool, device: torch.device) -> None:
+    islands = [island for island in islands if island["traits"]]
+    position = [island["id"] for island in islands].index(own_id)
+    shown = [json.loads(island["traits"]) for island in islands]
     own = shown[position]
     differing = [
-        p["name"] for p, t in zip(places, shown, strict=True) if t["frozen"] != own["frozen"]
+        p["name"] for p, t in zip(islands, shown, strict=True) if t["frozen"] != own["frozen"]
     ]
     if differing:
         log.warning(
@@ -89,7 +91,7 @@ def compare_traits(places: list[Json], own_id: int, vary_data: bool, device: tor
         if earlier["generators"].get(name) == fingerprint
     }
     if same and vary_data:
-        generators.move_apart(same, places[position]["index"], device)
+        generators.move_apart(same, islands[position]["index"], device)
         log.info(
             "reseeded the global generators (%s), which were in the same state as another "
             "island's; ZEROBAND_VARY_DATA=0 leaves them alone",

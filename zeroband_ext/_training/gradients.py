@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeroband_ext import _core
-from zeroband_ext._island import Island, Json
+from zeroband_ext._model.local_parameters import LocalParameter, Shard, is_dtensor, local_of
+from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training import snapshot, staging
 from zeroband_ext._training.fingerprints import identify
-from zeroband_ext._training.flight import Flight
-from zeroband_ext._training.holdings import Holding, Piece, is_dtensor, local_of
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import said_in
+from zeroband_ext._training.round_in_flight import RoundInFlight
 from zeroband_ext._training.trainer import Source, Trainer
 
 # Comparing weights reads all of them, so it is not done at every step.
@@ -35,16 +35,20 @@ def _rates_of(group: Mapping[str, Any]) -> Json:
     return {name: _plain(group[name]) for name in names if name in group}
 
 
-def _is_trained(holding: Holding) -> bool:
-    return holding.parameter.requires_grad or not isinstance(holding.parameter, torch.nn.Parameter)
+def _is_trained(local_parameter: LocalParameter) -> bool:
+    return local_parameter.parameter.requires_grad or not isinstance(
+        local_parameter.parameter, torch.nn.Parameter
+    )
 
 
-def _gradient_of(holding: Holding) -> Tensor:
-    parameter: Any = holding.parameter
+def _gradient_of(local_parameter: LocalParameter) -> Tensor:
+    parameter: Any = local_parameter.parameter
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     if parameter.grad.layout != torch.strided:
-        raise TypeError(f"the gradient of {holding.name} is sparse; use ZEROBAND_MODE=diloco")
+        raise TypeError(
+            f"the gradient of {local_parameter.name} is sparse; use ZEROBAND_MODE=diloco"
+        )
     if is_dtensor(parameter) and parameter.grad.placements != parameter.placements:
         parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
     return local_of(parameter.grad)
@@ -53,20 +57,20 @@ def _gradient_of(holding: Holding) -> Tensor:
 class GradientTrainer(Trainer):
     def __init__(
         self,
-        island: Island,
+        session: Session,
         optimized: Callable[[], list[Tensor]],
         optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
-        super().__init__(island, island.settings, optimized)
+        super().__init__(session, session.settings, optimized)
         self._all_optimizers = optimizers
         self._entered = False
         self._rates: list[list[Json]] = []
         self._unlike_frozen = False
-        self._final: list[tuple[Holding, Tensor]] = []
+        self._final: list[tuple[LocalParameter, Tensor]] = []
 
     def _optimizers(self, tensors: Container[Tensor] | None = None) -> list[Optimizer]:
         """Those of the shared tensors. One island may have others, as for a probe."""
-        shared = self.holdings if tensors is None else tensors
+        shared = self.local_parameters if tensors is None else tensors
 
         def is_ours(optimizer: Optimizer) -> bool:
             held = [each for group in optimizer.param_groups for each in group["params"]]
@@ -74,35 +78,39 @@ class GradientTrainer(Trainer):
 
         return list(filter(is_ours, self._all_optimizers()))
 
-    def _conditions(self, holdings: Sequence[Holding]) -> list[str]:
-        local = [holding.local() for holding in holdings]
+    def _conditions(self, local_parameters: Sequence[LocalParameter]) -> list[str]:
+        local = [local_parameter.local() for local_parameter in local_parameters]
         kinds = ", ".join(sorted({f"{each.dtype} on {each.device.type}" for each in local}))
-        optimizers = self._optimizers({holding.parameter for holding in holdings})
+        optimizers = self._optimizers(
+            {local_parameter.parameter for local_parameter in local_parameters}
+        )
         names = ", ".join(type(each).__name__ for each in optimizers)
-        values = sum(piece.count for holding in holdings for piece in holding.pieces)
+        values = sum(
+            shard.count for local_parameter in local_parameters for shard in local_parameter.shards
+        )
         return [
-            f"{self.island.ranks.size} ranks with {values} values on the first, {kinds}, and "
+            f"{self.session.ranks.size} ranks with {values} values on the first, {kinds}, and "
             f"{names} (in {self.settings.mode} mode islands need one shape and device type)"
         ]
 
     def _arrays(self, slot: Slot) -> dict[str, Tensor]:
         return {}
 
-    def _fill(self, source: Source) -> Iterable[tuple[Piece, Tensor]]:
+    def _fill(self, source: Source) -> Iterable[tuple[Shard, Tensor]]:
         self._entered = False
         return self._weights()
 
-    def _weights(self) -> Iterable[tuple[Piece, Tensor]]:
-        return ((s.piece, staging.on_host(s.holding.local(), s.piece)) for s in self._slots)
+    def _weights(self) -> Iterable[tuple[Shard, Tensor]]:
+        return ((s.shard, staging.on_host(s.local_parameter.local(), s.shard)) for s in self._slots)
 
     def _snapshot(self) -> bytes:
-        return snapshot.pack(self.holdings, self._optimizers())
+        return snapshot.pack(self.local_parameters, self._optimizers())
 
     def sync(self) -> None:
         """Islands are equal after every step already."""
 
     def land(self) -> None:
-        if self._flight and self._flight.ticket:
+        if self._flight and self._flight.work:
             self._receive(self._flight)
 
     def average(self, overflowed: bool, opens_step: bool) -> None:
@@ -142,7 +150,7 @@ class GradientTrainer(Trainer):
         ending = self.ending
         if ending.finished:
             ending.count_idle_step()
-            self.restore(self.holdings)
+            self.restore(self.local_parameters)
             self._averages.restore_final()
         else:
             if ending.total and ending.reached(self.tally.steps, self.global_step):
@@ -155,100 +163,108 @@ class GradientTrainer(Trainer):
         if not self.ending.finished:
             self._final = []
         elif not self._final:
-            self._final = [(h, h.local().to("cpu", copy=True)) for h in self.holdings.values()]
+            self._final = [
+                (h, h.local().to("cpu", copy=True)) for h in self.local_parameters.values()
+            ]
 
     def restore(self, tensors: Collection[Tensor]) -> None:
         self.structure.reshard()
-        for holding, values in self._final:
-            if holding.parameter in tensors and not holding.resized:
-                holding.publish(holding.local().copy_(values))
+        for local_parameter, values in self._final:
+            if local_parameter.parameter in tensors and not local_parameter.resized:
+                local_parameter.publish(local_parameter.local().copy_(values))
 
     def _join(self) -> tuple[bool, Mean]:
-        ticket, outcome = self._enter()
+        work, outcome = self._enter()
         self._entered = True
-        if ticket.adopted() is None:
+        if work.adopted() is None:
             if self._flight is not None:
                 self._launch(self._flight, self._note())
             return False, None
         self._flight = None
         # A newcomer to a live run has been through a round, and applies its mean with the rest.
-        hosts: list[Tensor | None] = [
-            staging.on_host(slot.holding.local(), slot.piece, copy=True)
+        host_tensors: list[Tensor | None] = [
+            staging.on_host(slot.local_parameter.local(), slot.shard, copy=True)
             for slot in (self._slots if outcome["ballot"] else ())
         ]
-        mean = self._take(ticket, outcome, hosts)
+        mean = self._take(work, outcome, host_tensors)
         self._conclude(outcome)
         return bool(outcome["ballot"]), mean
 
     def _note(self) -> Json:
         return {"rates": [list(map(_rates_of, each.param_groups)) for each in self._optimizers()]}
 
-    def _send(self, comparable: bool, steps: int) -> Flight:
-        number, copy, changes = self.lineage["round"], self.settings.mode == "dpu", self.changes
+    def _send(self, comparable: bool, steps: int) -> RoundInFlight:
+        number, copy, changes = (
+            self.state_version["round"],
+            self.settings.mode == "dpu",
+            self.changes,
+        )
         checks = number % ROUNDS_PER_DIGEST == 1
-        look = checks or changes.bases or changes.guests or self.settings.buffers == "shared"
-        resized = any(each.resized for each in self.holdings.values())
-        note, revises = self._look_around() if look or resized else ({}, False)
-        hosts: list[Tensor | None] = [
-            None if resized else staging.on_host(_gradient_of(slot.holding), slot.piece, copy)
+        look = checks or changes.bases or changes.extras or self.settings.buffers == "shared"
+        resized = any(each.resized for each in self.local_parameters.values())
+        note, revises = self._inspect_model() if look or resized else ({}, False)
+        host_tensors: list[Tensor | None] = [
+            None
+            if resized
+            else staging.on_host(_gradient_of(slot.local_parameter), slot.shard, copy)
             for slot in self._slots
         ]
         weight = 0 if self._stale else 1
         digest = 0
         if comparable and checks and not resized:
-            digest = sum(staging.digest(values, piece) for piece, values in self._weights()) % 2**64
+            digest = sum(staging.digest(values, shard) for shard, values in self._weights()) % 2**64
         last = bool(self.ending.total) and self.ending.reached(self.tally.steps, self.global_step)
-        if self.island.ranks.rank == 0:
-            frozen = sorted(h.name for h in self.holdings.values() if not _is_trained(h))
+        if self.session.ranks.rank == 0:
+            frozen = sorted(h.name for h in self.local_parameters.values() if not _is_trained(h))
             note = {**note, **self._note(), "frozen": identify(frozen)}
-        flight = Flight(hosts, weight, weight * steps, copy)
+        flight = RoundInFlight(host_tensors, weight, weight * steps, copy)
         self._launch(flight, note, digest, revises, last)
         return flight
 
-    def _receive(self, flight: Flight) -> Mean:
-        ticket, outcome = self._land(flight)
+    def _receive(self, flight: RoundInFlight) -> Mean:
+        work, outcome = self._land(flight)
         if outcome["model"] is not None:
             self._entered = False
             self.conform(outcome)
             return None
-        mean = self._take(ticket, outcome, flight.hosts)
-        if not self.lineage["revising"]:
+        mean = self._take(work, outcome, flight.host_tensors)
+        if not self.state_version["revising"]:
             self._review(outcome, flight)
         self._conclude(outcome)
         return mean
 
     def _conclude(self, outcome: Json) -> None:
-        if self.lineage["revising"]:
+        if self.state_version["revising"]:
             self._entered = False
             self.revisions.carry_out(outcome)
         else:
             self._share_state(outcome)
 
-    def _take_state(self, ticket: _core.Ticket, outcome: Json) -> None:
-        self._take(ticket, outcome, [])
+    def _take_state(self, work: _core.Ticket, outcome: Json) -> None:
+        self._take(work, outcome, [])
 
-    def _take(self, ticket: _core.Ticket, outcome: Json, hosts: list[Tensor | None]) -> Mean:
-        if (adopted := ticket.adopted()) is not None:
+    def _take(self, work: _core.Ticket, outcome: Json, host_tensors: list[Tensor | None]) -> Mean:
+        if (adopted := work.adopted()) is not None:
             self._state = adopted
             self._stale = True
-            if (packed := ticket.snapshot()) is not None:
-                snapshot.unpack(memoryview(packed), self.holdings, self._optimizers())
-        self._state.apply(ticket, staging.arrays_of(hosts))
+            if (packed := work.snapshot()) is not None:
+                snapshot.unpack(memoryview(packed), self.local_parameters, self._optimizers())
+        self._state.apply(work, staging.arrays_of(host_tensors))
         notes = said_in(outcome, "rates")
         self._rates = next(notes, [])
         self._unlike_frozen = len(set(said_in(outcome, "frozen"))) > 1
-        return hosts if any(each["weight"] for each in outcome["contributors"]) else None
+        return host_tensors if any(each["weight"] for each in outcome["contributors"]) else None
 
     def _install(self, mean: Mean) -> None:
         for slot, host in zip(self._slots, mean or (), strict=False):
             if host is not None:
-                staging.write(_gradient_of(slot.holding), slot.piece, host)
-        for parameter, holding in self.holdings.items():
+                staging.write(_gradient_of(slot.local_parameter), slot.shard, host)
+        for parameter, local_parameter in self.local_parameters.items():
             # What one island has frozen and another trains must move on both.
-            if mean is None or not (self._unlike_frozen or _is_trained(holding)):
+            if mean is None or not (self._unlike_frozen or _is_trained(local_parameter)):
                 parameter.grad = None
             elif is_dtensor(parameter):
-                _gradient_of(holding)  # A rank with an empty shard steps it too.
+                _gradient_of(local_parameter)  # A rank with an empty shard steps it too.
         for parameter in self.changes.bases:  # It may not move before the islands share it.
             parameter.grad = None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from zeroband_ext._training.holdings import Holding, Piece, checksum
+from zeroband_ext._model.local_parameters import LocalParameter, Shard, checksum
 
 Json = dict[str, Any]
 CONDITION_MARK = "!"
@@ -20,19 +20,22 @@ PAIRED_MARK = "@rank"
 class Slot:
     """One of this rank's shards, and where it lies in the anchor and momentum."""
 
-    holding: Holding
-    piece: Piece
+    local_parameter: LocalParameter
+    shard: Shard
     span: slice
     fragment: int
     label: str  # The parameter's name in the run.
 
 
-def describe(holding: Holding, values: Tensor) -> list[Any]:
+def describe(local_parameter: LocalParameter, values: Tensor) -> list[Any]:
     """`values` are those that true replicas have in common."""
-    guess = [holding.likely_partners, checksum(values) if holding.likely_partners else 0]
+    guess = [
+        local_parameter.likely_partners,
+        checksum(values) if local_parameter.likely_partners else 0,
+    ]
     return [
-        [piece.name, piece.shape, piece.offset, piece.size, holding.partners, *guess]
-        for piece in holding.pieces
+        [shard.name, shard.shape, shard.offset, shard.size, local_parameter.partners, *guess]
+        for shard in local_parameter.shards
     ]
 
 
@@ -41,13 +44,13 @@ def _ties(described: Sequence[list[Any]]) -> dict[str, dict[int, list[int]]]:
     checksums: dict[tuple[Any, ...], int] = {}
     unequal = {
         name
-        for pieces in described
-        for name, _, offset, *_, own in pieces
+        for shards in described
+        for name, _, offset, *_, own in shards
         if checksums.setdefault((name, *offset), own) != own
     }
     ties: dict[str, dict[int, list[int]]] = defaultdict(dict)
-    for rank, pieces in enumerate(described):
-        for name, *_, partners, likely, _ in pieces:
+    for rank, shards in enumerate(described):
+        for name, *_, partners, likely, _ in shards:
             ties[name][rank] = partners if name in unequal else partners + likely
     return ties
 
@@ -85,8 +88,8 @@ def merge(described: Sequence[list[Any]], fragments: int, conditions: Sequence[s
     paired = {name for name, firsts in families.items() if len(set(firsts.values())) > 1}
     known = {CONDITION_MARK + condition: ("", [0]) for condition in conditions}
     holders: dict[str, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, pieces in enumerate(described):
-        for name, shape, offset, size, *_ in pieces:
+    for rank, shards in enumerate(described):
+        for name, shape, offset, size, *_ in shards:
             label = f"{name}{PAIRED_MARK}{families[name][rank]}" if name in paired else name
             if known.setdefault(label, (name, shape))[1] != shape:
                 raise ValueError(f"the ranks of this island disagree on the shape of {name}")
@@ -128,19 +131,21 @@ def shapes_in(model: Sequence[Json]) -> dict[str, list[int]]:
     }
 
 
-def slots_of(merged: Json, holdings: Sequence[Holding], rank: int) -> list[Slot]:
+def slots_of(merged: Json, local_parameters: Sequence[LocalParameter], rank: int) -> list[Slot]:
     own = {
-        (piece.name, piece.offset): (holding, piece)
-        for holding in holdings
-        for piece in holding.pieces
+        (shard.name, shard.offset): (local_parameter, shard)
+        for local_parameter in local_parameters
+        for shard in local_parameter.shards
     }
     member = [rank in group for group in merged["layout"]["groups"]]
     slots, start = [], 0
-    for shard in merged["layout"]["shards"]:
-        if member[shard["group"]]:
-            index = shard["parameter"]
-            holding, piece = own[merged["names"][index], tuple(shard["box"]["offset"])]
-            span = slice(start, start := start + piece.count)
+    for listed in merged["layout"]["shards"]:
+        if member[listed["group"]]:
+            index = listed["parameter"]
+            local_parameter, shard = own[merged["names"][index], tuple(listed["box"]["offset"])]
+            span = slice(start, start := start + shard.count)
             parameter = merged["model"][index]
-            slots.append(Slot(holding, piece, span, parameter["fragment"], parameter["name"]))
+            slots.append(
+                Slot(local_parameter, shard, span, parameter["fragment"], parameter["name"])
+            )
     return slots

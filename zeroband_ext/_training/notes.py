@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from zeroband_ext._island import Json
+from zeroband_ext._session.session import Json
 
 
 def notes_of(contributor: Json) -> list[Json]:

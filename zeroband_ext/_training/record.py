@@ -13,8 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroband_ext._settings import Settings
-from zeroband_ext._training.holdings import Holding, checksum, is_dtensor, is_wrapper, local_of
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._model.local_parameters import (
+    LocalParameter,
+    checksum,
+    is_dtensor,
+    is_wrapper,
+    local_of,
+)
+from zeroband_ext._torch import private
 
 PREFIX = "zeroband_"
 HEADER, ANCHOR, MOMENTUM, SENT = (PREFIX + key for key in ("header", "anchor", "momentum", "sent"))
@@ -86,21 +93,21 @@ def decode(header: Any) -> Record | None:
     return Record(*fixed, tuple(rest[:count])) if fixed[0] else None  # type: ignore[arg-type,call-arg]
 
 
-def seal_of(holding: Holding, dtype: torch.dtype | None = None) -> int:
+def seal_of(local_parameter: LocalParameter, dtype: torch.dtype | None = None) -> int:
     """A checksum of the weights; 0 for a shard, because ranks cannot consult during a save.
 
     It is taken in the module's dtype: a resume may rebuild master weights from the module's.
     """
-    if not holding.whole or is_dtensor(holding.parameter):
+    if not local_parameter.whole or is_dtensor(local_parameter.parameter):
         return 0
-    return checksum(holding.own().to(dtype or holding.model_dtype))
+    return checksum(local_parameter.own().to(dtype or local_parameter.model_dtype))
 
 
 def blank_like(parameter: Tensor, count: int | None = None) -> Tensor:
     """`count` is the number of local values, which FSDP1 hides while it has gathered weights."""
     if count is not None and count != local_of(parameter).numel():
         return torch.zeros(count, dtype=torch.float32, device="cpu")
-    if is_dtensor(parameter) and is_wrapper(parameter._local_tensor):  # type: ignore[attr-defined]
+    if is_dtensor(parameter) and is_wrapper(private.local_tensor(parameter)):
         return _sharded_like(parameter)
     if not is_dtensor(parameter):
         return torch.zeros(parameter.shape, dtype=torch.float32, device="cpu")
@@ -126,18 +133,18 @@ def template(parameter: Tensor, settings: Settings) -> Entry:
     return {HEADER: encode(None), **{key: blank_like(parameter) for key in arrays_for(settings)}}
 
 
-def local_array(entry: Entry, key: str, holding: Holding) -> Tensor:
+def local_array(entry: Entry, key: str, local_parameter: LocalParameter) -> Tensor:
     """This rank's part of a saved array, which may also be the whole of a sharded parameter."""
-    array, count = local_of(entry[key]), holding.own().numel()
-    if array.numel() != count and is_dtensor(holding.parameter) and holding.pieces:
-        piece = holding.pieces[0]
-        if array.shape == piece.shape:
-            spans = zip(piece.offset, piece.size, strict=True)
+    array, count = local_of(entry[key]), local_parameter.own().numel()
+    if array.numel() != count and is_dtensor(local_parameter.parameter) and local_parameter.shards:
+        shard = local_parameter.shards[0]
+        if array.shape == shard.shape:
+            spans = zip(shard.offset, shard.size, strict=True)
             array = array[tuple(slice(start, start + size) for start, size in spans)]
     if array.numel() != count:
         raise ValueError(
-            f"the checkpoint's {key} for {holding.name} has {array.numel()} values on this rank, "
-            f"and the parameter has {count}"
+            f"the checkpoint's {key} for {local_parameter.name} has {array.numel()} values on "
+            f"this rank, and the parameter has {count}"
         )
     return array
 

@@ -6,51 +6,54 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroband_ext._log import log
-from zeroband_ext._ranks import Ranks
+from zeroband_ext._config.log import log
+from zeroband_ext._model.local_parameters import LocalParameter
+from zeroband_ext._session.ranks import Ranks
 from zeroband_ext._training import record, staging
-from zeroband_ext._training.holdings import Holding
 from zeroband_ext._training.record import Entry, Record, StaleError
 
 OTHER_WEIGHTS = "the model has other weights than it was saved with"
 
 
-def _check_weights(holding: Holding, entry: Entry, saved: Record) -> None:
+def _check_weights(local_parameter: LocalParameter, entry: Entry, saved: Record) -> None:
     seal = int(entry[record.HEADER][record.SEAL_POSITION])
-    if seal and (own := record.seal_of(holding)):
-        if seal not in (own, record.seal_of(holding, holding.parameter.dtype)):
+    if seal and (own := record.seal_of(local_parameter)):
+        if seal not in (own, record.seal_of(local_parameter, local_parameter.parameter.dtype)):
             raise StaleError(OTHER_WEIGHTS)
     elif record.ANCHOR in entry and min(saved.sent_at) == saved.steps and not saved.flying:
         # Just after a round the weights are the anchor, as far as their dtype can hold it.
-        anchor = record.local_array(entry, record.ANCHOR, holding)
-        for piece in holding.pieces:
-            weights = staging.on_host(holding.local(), piece).float()
-            if not torch.allclose(weights, staging.values_of(anchor, piece), 2**-7, 1e-6):
+        anchor = record.local_array(entry, record.ANCHOR, local_parameter)
+        for shard in local_parameter.shards:
+            weights = staging.on_host(local_parameter.local(), shard).float()
+            if not torch.allclose(weights, staging.values_of(anchor, shard), 2**-7, 1e-6):
                 raise StaleError(OTHER_WEIGHTS)
 
 
 def _inspect(
-    holdings: Sequence[Holding], saved: Mapping[Tensor, Entry], mode: str, check_weights: bool
+    local_parameters: Sequence[LocalParameter],
+    saved: Mapping[Tensor, Entry],
+    mode: str,
+    check_weights: bool,
 ) -> dict[str, Any]:
     found: set[Record] = set()
     whole = True
-    for holding in holdings:
-        entry = saved.get(holding.parameter, {})
+    for local_parameter in local_parameters:
+        entry = saved.get(local_parameter.parameter, {})
         header = record.decode(entry[record.HEADER]) if entry else None
         if header is None:
-            whole = whole and not holding.pieces
+            whole = whole and not local_parameter.shards
             continue
         if header.mode != record.MODES.index(mode):
             raise StaleError("it was saved under another ZEROBAND_MODE")
         if mode == "diloco" and not {record.ANCHOR, record.MOMENTUM} <= entry.keys():
-            raise StaleError(f"the anchor or momentum of {holding.name} is missing")
-        if holding.pieces:
+            raise StaleError(f"the anchor or momentum of {local_parameter.name} is missing")
+        if local_parameter.shards:
             for key in entry.keys() - {record.HEADER}:
-                record.local_array(entry, key, holding)
+                record.local_array(entry, key, local_parameter)
             if check_weights:
-                _check_weights(holding, entry, header)
+                _check_weights(local_parameter, entry, header)
         found.add(header)
-    holds = any(holding.pieces for holding in holdings)
+    holds = any(local_parameter.shards for local_parameter in local_parameters)
     return {"records": [vars(each) for each in found], "whole": whole, "holds": holds}
 
 
@@ -69,7 +72,7 @@ def _decide(findings: list[dict[str, Any]]) -> dict[str, Any]:
 
 def settle(
     ranks: Ranks,
-    holdings: Sequence[Holding],
+    local_parameters: Sequence[LocalParameter],
     saved: Mapping[Tensor, Entry],
     mode: str,
     check_weights: bool,
@@ -78,7 +81,7 @@ def settle(
 
     def inspect() -> dict[str, Any]:
         try:
-            return _inspect(holdings, saved, mode, check_weights)
+            return _inspect(local_parameters, saved, mode, check_weights)
         except StaleError as error:
             return {"problem": str(error)}
 

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from zeroband_ext._island import Json
-from zeroband_ext._log import log, printable
+from zeroband_ext._config.log import log, printable
+from zeroband_ext._model.local_parameters import LocalParameter
+from zeroband_ext._session.session import Json
 from zeroband_ext._training import layout
 from zeroband_ext._training.changes import Bases, Load, base_of
-from zeroband_ext._training.holdings import Holding
 from zeroband_ext._training.notes import said_by, said_in
 from zeroband_ext._training.selection import Request, Selection, select
 from zeroband_ext._training.structure import Structure, survey
@@ -33,8 +33,8 @@ def generation_of(model: Sequence[Json]) -> int:
     return next((int(each[1]) for each in found if each), 1)
 
 
-def _shapes_of(holdings: Collection[Holding]) -> dict[str, list[int]]:
-    return {piece.name: list(piece.shape) for each in holdings for piece in each.pieces}
+def _shapes_of(local_parameters: Collection[LocalParameter]) -> dict[str, list[int]]:
+    return {shard.name: list(shard.shape) for each in local_parameters for shard in each.shards}
 
 
 def _listed(names: Collection[str]) -> str:
@@ -49,43 +49,51 @@ class Revisions:
 
     def _survey(self, extra: Collection[Tensor]) -> Structure:
         trainer = self._trainer
-        return survey([*trainer.holdings, *trainer.changes.bases, *extra], trainer.structure)
+        return survey(
+            [*trainer.local_parameters, *trainer.changes.bases, *extra], trainer.structure
+        )
 
     def resurvey(self, extra: Collection[Tensor] = ()) -> None:
         """Takes in changes to the modules, and the modules of `extra`. It shares nothing new."""
         trainer = self._trainer
-        kept = {*trainer.holdings, *trainer.changes.bases, *extra}
+        kept = {*trainer.local_parameters, *trainer.changes.bases, *extra}
         trainer.use_structure(self._survey(extra).around(kept))
 
-    def proposal(self, uncovered: Sequence[Holding]) -> Json:
+    def proposal(self, uncovered: Sequence[LocalParameter]) -> Json:
         """For this rank's note; empty if it asks for no revision."""
         trainer, changes = self._trainer, self._trainer.changes
-        changes.guest_copies = 0
+        changes.extra_copies = 0
         changes.bases |= {each.parameter: changes.bases.get(each.parameter) for each in uncovered}
-        guests = [
-            guest
-            for guest in changes.guests.values()
-            if not guest.proposed and guest.has_lasted(trainer.tally.round_at)
+        extras = [
+            extra
+            for extra in changes.extras.values()
+            if not extra.proposed and extra.has_lasted(trainer.tally.round_at)
         ]
-        for guest in guests:
-            guest.proposed = True
-            if guest.scratch:
+        for extra in extras:
+            extra.proposed = True
+            if extra.scratch:
                 log.warning(
                     "a tensor of shape %s outside the model has its own optimizer, and is reset or "
                     "solved for anew between the model's steps, so it stays this island's own. To "
                     "share it, give it to the model's optimizer",
-                    list(next(iter(guest.bases)).shape),
+                    list(next(iter(extra.bases)).shape),
                 )
-        visitors = [tensor for guest in guests if not guest.scratch for tensor in guest.bases]
-        known = (self._survey(visitors) if visitors else trainer.structure).holdings
+        extra_tensors = [tensor for extra in extras if not extra.scratch for tensor in extra.bases]
+        known = (
+            self._survey(extra_tensors) if extra_tensors else trainer.structure
+        ).local_parameters
         altered = [
             tensor
-            for tensor, each in trainer.holdings.items()
+            for tensor, each in trainer.local_parameters.items()
             if each.resized or known.get(tensor, each).name != each.name
         ]
-        wanted = [known[each] for each in (*changes.bases, *visitors, *altered) if each in known]
+        wanted = [
+            known[each] for each in (*changes.bases, *extra_tensors, *altered) if each in known
+        ]
         shapes = _shapes_of([each for each in wanted if not each.names <= changes.local])
-        orphans = {each.name for tensor, each in trainer.holdings.items() if tensor not in known}
+        orphans = {
+            each.name for tensor, each in trainer.local_parameters.items() if tensor not in known
+        }
         proposal = {
             "wants": shapes,
             "orphans": bool(orphans - self._orphans),
@@ -103,23 +111,27 @@ class Revisions:
         def request() -> Request:
             optimized = trainer.optimized()
             structure = self._survey([*optimized, *trainer.changes.all_bases()])
-            primary = structure.holdings if everything_primary else trainer.holdings
-            return Request(structure, names, primary, {*optimized, *trainer.holdings})
+            primary = structure.local_parameters if everything_primary else trainer.local_parameters
+            return Request(structure, names, primary, {*optimized, *trainer.local_parameters})
 
-        return select(trainer.island.ranks, request)
+        return select(trainer.session.ranks, request)
 
     def _rebuild(self, selection: Selection, names: Collection[str], fresh: Bases) -> None:
         """A tensor that has left the modules here is kept, as long as others still have it."""
         trainer = self._trainer
-        holdings = selection.holdings(names)
-        present = selection.request.structure.holdings
-        holdings += [
+        local_parameters = selection.local_parameters(names)
+        present = selection.request.structure.local_parameters
+        local_parameters += [
             each
-            for tensor, each in trainer.holdings.items()
+            for tensor, each in trainer.local_parameters.items()
             if tensor not in present and each.name in names and each.name not in selection.shapes
         ]
-        structure = selection.request.structure.around({each.parameter for each in holdings})
-        trainer.rebuild(structure, holdings, {**trainer.changes.all_bases(), **fresh}, fresh.keys())
+        structure = selection.request.structure.around(
+            {each.parameter for each in local_parameters}
+        )
+        trainer.rebuild(
+            structure, local_parameters, {**trainer.changes.all_bases(), **fresh}, fresh.keys()
+        )
         trainer.changes.bases = {}
 
     def conform(self, outcome: Json) -> bool:
@@ -127,17 +139,23 @@ class Revisions:
         trainer, model = self._trainer, outcome["model"]
         theirs = outcome["state"]["revision"]
         if trainer.moving_on and generation_of(model) < trainer.generation:
-            trainer.lineage["revision"] = theirs + 1  # It still waits for the others to follow.
+            trainer.state_version["revision"] = (
+                theirs + 1
+            )  # It still waits for the others to follow.
             return True
         trainer.generation = generation_of(model)
-        trainer.lineage.update(revision=min(trainer.lineage["revision"], theirs), revising=False)
+        trainer.state_version.update(
+            revision=min(trainer.state_version["revision"], theirs), revising=False
+        )
         names = layout.shapes_in(model)
         selection = self._select(names, everything_primary=True)
         if names.keys() <= selection.shapes.keys():
-            before = trainer.holdings
+            before = trainer.local_parameters
             self._rebuild(selection, names, {})
             # What it trains and the run does not, it proposes at its next round.
-            left_out = (before.keys() - trainer.holdings.keys()) & trainer.structure.holdings.keys()
+            left_out = (
+                before.keys() - trainer.local_parameters.keys()
+            ) & trainer.structure.local_parameters.keys()
             trainer.changes.bases = {each: base_of(before[each].own()) for each in left_out}
         return bool(trainer.model == model)
 
@@ -162,12 +180,14 @@ class Revisions:
         names = (shared.keys() - set.intersection(*lacks) | wanted.keys()) - declined
         self._report(shared, wanted, declined)
         changes.local |= declined
-        own = next(each for each in outcome["contributors"] if each["id"] == trainer.island.id)
+        own = next(each for each in outcome["contributors"] if each["id"] == trainer.session.id)
         has_steps = bool(said_by(own, "steps"))
         fresh = self._loaded(outcome, own)
         # Where anchors differ, the highest revision wins: a load's, and never a newcomer's.
-        revision = trainer.lineage["revision"] + 1 + has_steps + (fresh is not None)
-        trainer.lineage.update(revision=revision, revising=False, end=0, first=trainer.island.name)
+        revision = trainer.state_version["revision"] + 1 + has_steps + (fresh is not None)
+        trainer.state_version.update(
+            revision=revision, revising=False, end=0, first=trainer.session.name
+        )
         self._rebuild(selection, names, fresh or {})
 
     def _check_shapes(
@@ -179,8 +199,8 @@ class Revisions:
             outvoted = 2 * sum(name in each for each in lacks) > len(lacks)
             if name in shared and shape != shared[name] and (own == shape) == outvoted:
                 theirs = shared[name] if outvoted else shape
-                self._trainer.island.close()
-                raise self._trainer.island.failure(
+                self._trainer.session.close()
+                raise self._trainer.session.failure(
                     f"parameter {name} has shape {own} here and {theirs} in the run; resize it at "
                     "the same step on every island"
                 )
@@ -206,8 +226,11 @@ class Revisions:
         # A rank that holds few values may have judged otherwise, and all must act alike.
         steps, early, back = zip(*by_rank, strict=True)
         load = Load(
-            seen.bases if seen else dict.fromkeys(trainer.holdings), steps[0], all(early), all(back)
+            seen.bases if seen else dict.fromkeys(trainer.local_parameters),
+            steps[0],
+            all(early),
+            all(back),
         )
         trained = (each for each in outcome["contributors"] if said_by(each, "steps"))
         unanimous = all(said_by(each, "load") for each in trained)
-        return trainer.start_again(load, agreed=unanimous or trainer.lineage["round"] == 0)
+        return trainer.start_again(load, agreed=unanimous or trainer.state_version["round"] == 0)

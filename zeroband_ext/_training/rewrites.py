@@ -9,11 +9,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from zeroband_ext._log import log
-from zeroband_ext._training import samples
+from zeroband_ext._config.log import log
+from zeroband_ext._model import samples
+from zeroband_ext._model.local_parameters import PLAIN, LocalParameter
+from zeroband_ext._torch import private
 from zeroband_ext._training.changes import Load, base_of
 from zeroband_ext._training.coverage import stored
-from zeroband_ext._training.holdings import PLAIN, Holding
 
 WATCHED_TENSORS = 8
 # Weights are unrelated to the start below this correlation; a few steps leave it near 1.
@@ -22,11 +23,11 @@ RELATED = 0.5
 MAX_IDLE_LOOKS = 3
 
 
-def _version_of(holding: Holding) -> tuple[int, int]:
+def _version_of(local_parameter: LocalParameter) -> tuple[int, int]:
     """An assignment to `.data` changes only the address."""
-    parameter = holding.parameter
-    plain = type(holding) is Holding and type(parameter) in PLAIN
-    return parameter._version, parameter.data_ptr() if plain else 0
+    parameter = local_parameter.parameter
+    plain = type(local_parameter) is LocalParameter and type(parameter) in PLAIN
+    return private.version_of(parameter), parameter.data_ptr() if plain else 0
 
 
 def _are_unrelated(now: Tensor, start: Tensor) -> bool:
@@ -37,8 +38,8 @@ def _are_unrelated(now: Tensor, start: Tensor) -> bool:
 
 class Rewrites:
     def __init__(self) -> None:
-        self._holdings: Sequence[Holding] = ()
-        self._watched: list[Holding] = []
+        self._local_parameters: Sequence[LocalParameter] = ()
+        self._watched: list[LocalParameter] = []
         self._versions: list[tuple[int, int]] = []
         self._first: Tensor | None = None  # The weights that this process began with.
         self._start: Tensor | None = None  # The same, or else the run's weights at the join.
@@ -49,9 +50,9 @@ class Rewrites:
         self._idle_looks = 0
         self.expected = False  # Edits are known to happen, and are not looked at.
 
-    def watch(self, holdings: Sequence[Holding]) -> None:
-        self._holdings = holdings
-        watched = list(holdings[:: len(holdings) // WATCHED_TENSORS + 1])
+    def watch(self, local_parameters: Sequence[LocalParameter]) -> None:
+        self._local_parameters = local_parameters
+        watched = list(local_parameters[:: len(local_parameters) // WATCHED_TENSORS + 1])
         if [id(h.parameter) for h in watched] != [id(h.parameter) for h in self._watched]:
             self._watched, self._before_load = watched, None
             self._first = self._sample() if self._first is None else torch.empty(0)
@@ -93,7 +94,7 @@ class Rewrites:
         restored, self._optimizer_loaded = new_optimizer or self._optimizer_loaded, False
         versions = list(map(_version_of, self._watched))
         # A tensor that has been resized starts afresh by itself, and says nothing of the others.
-        restored = restored and not any(each.resized for each in self._holdings)
+        restored = restored and not any(each.resized for each in self._local_parameters)
         # A write through `.data` leaves no trace but in the values.
         if (
             versions == self._versions
@@ -128,12 +129,12 @@ class Rewrites:
             "the run starts again from them at the next round, with fresh outer momentum",
             step,
         )
-        bases = {each.parameter: base_of(each.own()) for each in self._holdings}
+        bases = {each.parameter: base_of(each.own()) for each in self._local_parameters}
         return Load(bases, step, rounds == 0, back)
 
     def _warn_of_edit(self) -> None:
         # An optimizer with slow weights may swap them in for an evaluation.
-        if not self.expected and not any(each.slow for each in self._holdings):
+        if not self.expected and not any(each.slow for each in self._local_parameters):
             log.warning(
                 "the script has rewritten weights between two steps. The change counts as this "
                 "island's progress, and goes to the whole run at the next round; to roll a run "

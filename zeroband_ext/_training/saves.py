@@ -5,7 +5,7 @@ A call of the model's `state_dict()` is taken for a save.
 
 from typing import NamedTuple
 
-from zeroband_ext._log import log, rank_log
+from zeroband_ext._config.log import log, rank_log
 
 
 class Save(NamedTuple):

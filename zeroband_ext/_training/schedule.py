@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from zeroband_ext._settings import Settings
+from zeroband_ext._config.settings import Settings
 
 # With H as a time, the first round comes after this many steps, which show the island's pace.
 CALIBRATION_STEPS = 4

@@ -7,9 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroband_ext._ranks import Ranks
+from zeroband_ext._model.local_parameters import (
+    EncodedLocalParameter,
+    LocalParameter,
+    has_memory,
+    local_of,
+)
+from zeroband_ext._session.ranks import Ranks
 from zeroband_ext._training.fingerprints import identify
-from zeroband_ext._training.holdings import EncodedHolding, Holding, has_memory, local_of
 from zeroband_ext._training.structure import Structure
 
 MOMENT = "the same optimizer step"
@@ -30,47 +35,50 @@ class Selection:
     shapes: dict[str, list[int]]  # Of the requested names that the island has, on any rank.
     _optimized: set[str]
 
-    def holdings(self, names: Collection[str]) -> list[Holding]:
+    def local_parameters(self, names: Collection[str]) -> list[LocalParameter]:
         """A rank that has a parameter, but leaves its steps to another rank, does not share it."""
         return [
             each
-            for tensor, each in self.request.structure.holdings.items()
+            for tensor, each in self.request.structure.local_parameters.items()
             if any(name in names for name in each.names)
             and (tensor in self.request.optimized or each.names.isdisjoint(self._optimized))
         ]
 
 
-def check_shareable(holding: Holding) -> None:
-    parameter = holding.parameter
+def check_shareable(local_parameter: LocalParameter) -> None:
+    parameter = local_parameter.parameter
     if not parameter.is_floating_point() or parameter.layout != torch.strided:
         raise TypeError(
-            f"zeroband trains dense, real floating-point parameters, and {holding.name} is "
+            f"zeroband trains dense, real floating-point parameters, and {local_parameter.name} is "
             f"{parameter.dtype}, {parameter.layout}. Keep complex weights as pairs of real ones, "
             "with torch.view_as_complex"
         )
     if parameter.is_meta:
-        raise TypeError(f"parameter {holding.name} is still on the meta device")
+        raise TypeError(f"parameter {local_parameter.name} is still on the meta device")
     try:
-        readable = has_memory(holding.own())
+        readable = has_memory(local_parameter.own())
     except (RuntimeError, AssertionError, AttributeError):  # A subclass's operators may raise any.
-        if not isinstance(holding, EncodedHolding):
+        if not isinstance(local_parameter, EncodedLocalParameter):
             raise
         readable = False
     if not readable:
         kind = type(local_of(parameter)).__name__
-        raise TypeError(f"the values of parameter {holding.name}, a {kind}, cannot be read")
+        raise TypeError(f"the values of parameter {local_parameter.name}, a {kind}, cannot be read")
 
 
 def _describe(request: Request) -> dict[str, Any]:
     described: dict[str, Any] = {"primary": {}, "secondary": {}, "optimized": []}
     family = []
     for root in request.structure.roots:
-        primary = any(each in request.primary for each in root.holdings)
+        primary = any(each in request.primary for each in root.local_parameters)
         family += [each.name for each in root.parameters.values()] if primary else []
-        for tensor, holding in root.holdings.items():
-            shapes = {holding.name: None, **{piece.name: piece.shape for piece in holding.pieces}}
+        for tensor, local_parameter in root.local_parameters.items():
+            shapes = {
+                local_parameter.name: None,
+                **{shard.name: shard.shape for shard in local_parameter.shards},
+            }
             if shapes := {name: shape for name, shape in shapes.items() if name in request.names}:
-                check_shareable(holding)
+                check_shareable(local_parameter)
                 described["primary" if primary else "secondary"].update(shapes)
                 described["optimized"] += shapes if tensor in request.optimized else ()
     return {**described, "family": identify(family)}

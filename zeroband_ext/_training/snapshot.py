@@ -12,25 +12,27 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroband_ext._training.holdings import Holding, is_dtensor, local_of
+from zeroband_ext._model.local_parameters import LocalParameter, is_dtensor, local_of
 
 LENGTH_BYTES = 8
 
 
-def _by_name(holdings: Mapping[Tensor, Holding]) -> list[Holding]:
-    return sorted(holdings.values(), key=lambda holding: holding.name)
+def _by_name(local_parameters: Mapping[Tensor, LocalParameter]) -> list[LocalParameter]:
+    return sorted(local_parameters.values(), key=lambda local_parameter: local_parameter.name)
 
 
-def pack(holdings: Mapping[Tensor, Holding], optimizers: Sequence[Optimizer]) -> bytes:
+def pack(
+    local_parameters: Mapping[Tensor, LocalParameter], optimizers: Sequence[Optimizer]
+) -> bytes:
     tensors: list[Tensor] = []
 
-    def describe(value: Any, holding: Holding) -> Any:
+    def describe(value: Any, local_parameter: LocalParameter) -> Any:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             raise TypeError(
                 f"a joiner cannot be sent optimizer state of type {type(value).__name__} "
-                f"({holding.name}); use ZEROBAND_MODE=diloco with this optimizer"
+                f"({local_parameter.name}); use ZEROBAND_MODE=diloco with this optimizer"
             )
         tensors.append(local := local_of(value))
         return {
@@ -42,13 +44,16 @@ def pack(holdings: Mapping[Tensor, Holding], optimizers: Sequence[Optimizer]) ->
 
     index = [
         {
-            "weights": describe(holding.local(), holding),
+            "weights": describe(local_parameter.local(), local_parameter),
             "states": [
-                {k: describe(v, holding) for k, v in each.state.get(holding.parameter, {}).items()}
+                {
+                    k: describe(v, local_parameter)
+                    for k, v in each.state.get(local_parameter.parameter, {}).items()
+                }
                 for each in optimizers
             ],
         }
-        for holding in _by_name(holdings)
+        for local_parameter in _by_name(local_parameters)
     ]
     text = json.dumps(index).encode()
     packed = bytearray(len(text).to_bytes(LENGTH_BYTES, "little") + text)
@@ -61,13 +66,15 @@ def pack(holdings: Mapping[Tensor, Holding], optimizers: Sequence[Optimizer]) ->
 
 
 def unpack(
-    packed: memoryview, holdings: Mapping[Tensor, Holding], optimizers: Sequence[Optimizer]
+    packed: memoryview,
+    local_parameters: Mapping[Tensor, LocalParameter],
+    optimizers: Sequence[Optimizer],
 ) -> None:
     start = LENGTH_BYTES + int.from_bytes(packed[:LENGTH_BYTES], "little")
     index = json.loads(bytes(packed[LENGTH_BYTES:start]))
     whole = torch.frombuffer(packed, dtype=torch.uint8)
 
-    def rebuild(described: Any, holding: Holding) -> Any:
+    def rebuild(described: Any, local_parameter: LocalParameter) -> Any:
         nonlocal start
         if not isinstance(described, dict):
             return described
@@ -77,18 +84,20 @@ def unpack(
             raise ValueError("the run sent a malformed snapshot")
         tensor = whole[start : (start := start + size)].clone().view(dtype).view(shape)
         if described["sharded"]:
-            sharded = torch.empty_like(holding.parameter.detach(), dtype=dtype)
+            sharded = torch.empty_like(local_parameter.parameter.detach(), dtype=dtype)
             local_of(sharded).copy_(tensor)
             return sharded
-        return tensor if described["on_host"] else tensor.to(holding.local().device)
+        return tensor if described["on_host"] else tensor.to(local_parameter.local().device)
 
-    for holding, item in zip(_by_name(holdings), index, strict=True):
-        holding.publish(holding.local().copy_(rebuild(item["weights"], holding)))
+    for local_parameter, item in zip(_by_name(local_parameters), index, strict=True):
+        local_parameter.publish(
+            local_parameter.local().copy_(rebuild(item["weights"], local_parameter))
+        )
         if len(item["states"]) != len(optimizers):
             raise ValueError("the run has another number of optimizers than this island")
         for optimizer, state in zip(optimizers, item["states"], strict=True):
-            optimizer.state.pop(holding.parameter, None)
+            optimizer.state.pop(local_parameter.parameter, None)
             if state:
-                optimizer.state[holding.parameter] = {
-                    key: rebuild(value, holding) for key, value in state.items()
+                optimizer.state[local_parameter.parameter] = {
+                    key: rebuild(value, local_parameter) for key, value in state.items()
                 }

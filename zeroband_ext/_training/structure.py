@@ -14,10 +14,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from zeroband_ext._model import masters, models
+from zeroband_ext._model.local_parameters import (
+    LocalParameter,
+    flat_local_parameters,
+    is_dtensor,
+    local_parameter_of,
+)
+from zeroband_ext._model.masters import Masters
 from zeroband_ext._stacks import deepspeed, megatron
-from zeroband_ext._training import masters, models
-from zeroband_ext._training.holdings import Holding, flat_holdings, holding_of, is_dtensor
-from zeroband_ext._training.masters import Masters
+from zeroband_ext._torch import fsdp, private
 
 BARE_MARK = "#"
 
@@ -28,9 +34,9 @@ class Root:
 
     module: "weakref.ref[nn.Module] | None" = None
     prefix: str = ""
-    parameters: dict[Tensor, Holding] = field(default_factory=dict)
+    parameters: dict[Tensor, LocalParameter] = field(default_factory=dict)
     # What rounds can share: the masters that stand for parameters, and all other parameters.
-    holdings: dict[Tensor, Holding] = field(default_factory=dict)
+    local_parameters: dict[Tensor, LocalParameter] = field(default_factory=dict)
     buffers: dict[str, tuple["weakref.ref[nn.Module]", str]] = field(default_factory=dict)
     sharded: list["weakref.ref[nn.Module]"] = field(default_factory=list)
     module_ids: set[int] = field(default_factory=set)
@@ -45,15 +51,19 @@ class Structure:
         self.roots = roots
         self.masters = found
         self.parameters = {p: each for root in roots for p, each in root.parameters.items()}
-        self.holdings = {p: each for root in roots for p, each in root.holdings.items()}
+        self.local_parameters = {
+            p: each for root in roots for p, each in root.local_parameters.items()
+        }
         # An optimizer of a suspected module is no optimizer of the model.
         self.trainable = {
-            p: each for r in roots if not r.suspected for p, each in r.holdings.items()
+            p: each for r in roots if not r.suspected for p, each in r.local_parameters.items()
         }
 
     def around(self, tensors: Collection[Tensor]) -> "Structure":
         """Only the roots that have any of these, so that the rest can be freed."""
-        kept = [root for root in self.roots if any(each in tensors for each in root.holdings)]
+        kept = [
+            root for root in self.roots if any(each in tensors for each in root.local_parameters)
+        ]
         bare = any(root.module is None for root in kept)
         roots = [root for root in self.roots if root in kept or (bare and root.suspected)]
         return Structure(roots, self.masters)
@@ -78,7 +88,10 @@ class Structure:
         for root in self.roots:
             for name, (reference, key) in root.buffers.items():
                 module = reference()
-                if module is not None and (buffer := module._buffers.get(key)) is not None:
+                if (
+                    module is not None
+                    and (buffer := private.own_buffers(module).get(key)) is not None
+                ):
                     found[name] = buffer
         return found
 
@@ -86,7 +99,7 @@ class Structure:
         for root in self.roots:
             for reference in root.sharded:
                 if (module := reference()) is not None:
-                    models.reshard(module)
+                    fsdp.reshard(module)
 
     def gather(self) -> None:
         """A collective. Outside a stack's own step, it brings masters' changes to every rank."""
@@ -98,20 +111,20 @@ class Structure:
         for root in self.roots:
             if root.module is not None:
                 module = root.module()
-                listed = [] if module is None else models.parameters_in([module])
+                listed = [] if module is None else private.parameters_in([module])
                 if list(map(id, listed)) != list(map(id, root.listed)):
                     return True
                 if module is not None and models.count_buffers(module) != root.buffer_count:
                     return True
-        return any(each.resized for each in self.holdings.values())
+        return any(each.resized for each in self.local_parameters.values())
 
 
 def _live_roots(tensors: Sequence[Tensor]) -> tuple[list[nn.Module], list[Any]]:
     """All modules, and each outermost one with its parameters' names."""
     for frozen_too in (False, True):
         modules = models.live_instances(nn.Module, frozen_too)
-        for module in filter(models.is_sharded, modules):
-            models.reshard(module)  # With gathered weights, modules do not show the optimizer's.
+        for module in filter(fsdp.is_sharded, modules):
+            fsdp.reshard(module)  # With gathered weights, modules do not show the optimizer's.
         roots = [(each, models.names_in(each)) for each in models.outermost(modules)]
         if not gc.get_freeze_count() or all(any(t in names for _, names in roots) for t in tensors):
             break
@@ -121,18 +134,18 @@ def _live_roots(tensors: Sequence[Tensor]) -> tuple[list[nn.Module], list[Any]]:
 def _read(
     module: nn.Module, prefix: str, taken: Collection[Tensor], names: Mapping[Tensor, str]
 ) -> Root:
-    root = Root(weakref.ref(module), prefix, listed=models.parameters_in([module]))
+    root = Root(weakref.ref(module), prefix, listed=private.parameters_in([module]))
     root.buffer_count = models.count_buffers(module)
     seen_buffers = set()
     for path, inner in models.walk(module, prefix, root.module_ids):
-        if models.is_sharded(inner):
+        if fsdp.is_sharded(inner):
             root.sharded.append(weakref.ref(inner))
-        if models.is_fsdp1_unit(inner):
-            originals = [models.join(path, name) for name in inner._handle.flat_param._fqns]
-            for holding in flat_holdings(inner, originals):
-                root.parameters.setdefault(holding.parameter, holding)
-        for key, buffer in inner._buffers.items():
-            persistent = key not in getattr(inner, "_non_persistent_buffers_set", ())
+        if fsdp.is_fsdp1_unit(inner):
+            originals = [models.join(path, each.name) for each in fsdp.originals_of(inner)]
+            for local_parameter in flat_local_parameters(inner, originals):
+                root.parameters.setdefault(local_parameter.parameter, local_parameter)
+        for key, buffer in private.own_buffers(inner).items():
+            persistent = key not in private.non_persistent_buffers(inner)
             if persistent and (buffer is None or id(buffer) not in seen_buffers):
                 seen_buffers.add(id(buffer))
                 root.buffers[models.join(path, key)] = weakref.ref(inner), key
@@ -142,39 +155,44 @@ def _read(
         if parameter not in root.parameters and not nn.parameter.is_lazy(parameter):
             # Pruning renames a parameter. It keeps its name in the run, unless another takes that.
             earlier = names.get(parameter, name)
-            root.parameters[parameter] = holding_of(
+            root.parameters[parameter] = local_parameter_of(
                 parameter, name if earlier in in_use else earlier
             )
     root.parameters = {p: each for p, each in root.parameters.items() if p not in taken}
     return root
 
 
-def _note_replicas(modules: list[nn.Module], holdings: Mapping[Tensor, Holding]) -> None:
+def _note_replicas(
+    modules: list[nn.Module], local_parameters: Mapping[Tensor, LocalParameter]
+) -> None:
     for ddp in modules:
-        if isinstance(ddp, DistributedDataParallel):
-            # It may be half made, or left over from a process group that has been destroyed.
-            groups = dist.distributed_c10d._world.pg_group_ranks
-            if "reducer" in vars(ddp) and ddp.process_group in groups:
-                first = min(dist.get_process_group_ranks(ddp.process_group))
-                for parameter in ddp._module_parameters:
-                    if parameter in holdings:
-                        holdings[parameter].partners = [*holdings[parameter].partners, first]
+        if isinstance(ddp, DistributedDataParallel) and private.is_live_ddp(ddp):
+            first = min(dist.get_process_group_ranks(ddp.process_group))
+            for parameter in private.ddp_parameters(ddp):
+                if (replica := local_parameters.get(parameter)) is not None:
+                    replica.partners = [*replica.partners, first]
 
 
-def _note_tensor_parallelism(holdings: Collection[Holding], beside_fsdp: bool) -> None:
+def _note_tensor_parallelism(
+    local_parameters: Collection[LocalParameter], beside_fsdp: bool
+) -> None:
     """What a plan leaves alone is repeated along the mesh on which the rest is split."""
-    meshes: dict[Holding, Any] = {
+    meshes: dict[LocalParameter, Any] = {
         each: each.parameter.device_mesh  # type: ignore[attr-defined]
-        for each in holdings
+        for each in local_parameters
         if is_dtensor(each.parameter)
     }
     if not meshes:
         return
     widest = max(meshes.values(), key=lambda mesh: mesh.size())
-    for holding in holdings:
+    for local_parameter in local_parameters:
         # Beside FSDP, a plain tensor is one that it was told to ignore, such as an expert.
-        if meshes[holding].size() < widest.size() if holding in meshes else not beside_fsdp:
-            holding.likely_partners = [int(widest.mesh.min())]
+        if (
+            meshes[local_parameter].size() < widest.size()
+            if local_parameter in meshes
+            else not beside_fsdp
+        ):
+            local_parameter.likely_partners = [int(widest.mesh.min())]
 
 
 def _find_masters(
@@ -198,10 +216,10 @@ def _read_all(modules: Sequence[nn.Module], earlier: Structure) -> list[Root]:
     names = {parameter: each.name for parameter, each in earlier.parameters.items()}
     prefixes = {id(root.module()): root.prefix for root in earlier.roots if root.module}
     roots: list[Root] = []
-    parameters: dict[Tensor, Holding] = {}
+    parameters: dict[Tensor, LocalParameter] = {}
     for module in sorted(modules, key=lambda each: id(each) not in prefixes):
         own = {name for p, name in models.names_in(module).items() if p not in parameters}
-        clash = own & {holding.name for holding in parameters.values()}
+        clash = own & {local_parameter.name for local_parameter in parameters.values()}
         prefix = prefixes.get(id(module), f"model{len(roots)}" if clash else "")
         roots.append(_read(module, prefix, parameters, names))
         parameters.update(roots[-1].parameters)
@@ -211,7 +229,10 @@ def _read_all(modules: Sequence[nn.Module], earlier: Structure) -> list[Root]:
 def _bare_roots(tensors: Sequence[Tensor], names: Mapping[Tensor, str]) -> list[Root]:
     used = set(names.values())
     numbered = (name for n in itertools.count() if (name := f"{BARE_MARK}{n}") not in used)
-    return [Root(holdings={t: holding_of(t, names.get(t) or next(numbered))}) for t in tensors]
+    return [
+        Root(local_parameters={t: local_parameter_of(t, names.get(t) or next(numbered))})
+        for t in tensors
+    ]
 
 
 def survey(
@@ -227,7 +248,9 @@ def survey(
     tensors = [t for t in dict.fromkeys(tensors) if t in owned or t not in earlier.parameters]
     found = _find_masters(tensors, owned, earlier.masters)
     chosen = list(models.cover(outermost, [*tensors, *(p for p in owned if p in found.backed)]))
-    known = {p: h.name for r in earlier.roots if not r.module for p, h in r.holdings.items()}
+    known = {
+        p: h.name for r in earlier.roots if not r.module for p, h in r.local_parameters.items()
+    }
     unowned = [each for each in tensors if each not in owned and each not in found.spans]
     bare = _bare_roots(unowned, {**known, **(given_names or {})})
     suspects = [
@@ -238,12 +261,19 @@ def survey(
     roots = _read_all([*chosen, *sorted(suspects, key=lambda each: type(each).__name__)], earlier)
     parameters = {p: each for root in roots for p, each in root.parameters.items()}
     _note_replicas(modules, parameters)
-    everything = [*parameters.values(), *(h for root in bare for h in root.holdings.values())]
+    everything = [
+        *parameters.values(),
+        *(h for root in bare for h in root.local_parameters.values()),
+    ]
     _note_tensor_parallelism(everything, beside_fsdp=any(root.sharded for root in roots))
     for root in roots:
         root.suspected = any(root.module and root.module() is each for each in suspects)
-        root.holdings = {p: each for p, each in root.parameters.items() if p not in found.backed}
+        root.local_parameters = {
+            p: each for p, each in root.parameters.items() if p not in found.backed
+        }
     for master, spans in found.spans.items():
         homes = (root for root in roots if not spans or spans[0].parameter in root.parameters)
-        next(homes).holdings[master] = masters.holding_for(master, spans, parameters)
+        next(homes).local_parameters[master] = masters.local_parameter_for(
+            master, spans, parameters
+        )
     return Structure([*roots, *bare], found)

@@ -8,8 +8,8 @@ once been seen to keep a write needs more of it.
 import torch
 from torch import Tensor
 
-from zeroband_ext._training import samples
-from zeroband_ext._training.holdings import Holding
+from zeroband_ext._model import samples
+from zeroband_ext._model.local_parameters import LocalParameter
 
 FEWEST_VALUES = 8
 # Points to be reached, by a tensor and by all together, before and after a write has been kept.
@@ -94,16 +94,16 @@ class Undoing:
         self._round_points.zero_()
 
 
-class Nudge:
+class StepProbe:
     """Settles a suspicion against an optimizer: does its step start from the weights it is given?
 
     A few values are moved far, after their gradient was taken, and moved back after the step. That
     costs a rounding error, so it is done only where the script would otherwise be stopped.
     """
 
-    def __init__(self, holding: Holding, step: float) -> None:
+    def __init__(self, local_parameter: LocalParameter, step: float) -> None:
         """`step` is the most by which a step has just moved a value."""
-        self.holding, local = holding, holding.local()
+        self.local_parameter, local = local_parameter, local_parameter.local()
         self._at = samples.positions_in(local.numel(), local.device).unique()
         self._start = local.take(self._at)
         size = (self._start.abs() / 8).clamp(min=8 * step)
@@ -111,10 +111,10 @@ class Nudge:
         self._move(local, self._by)
 
     def _move(self, local: Tensor, by: Tensor) -> None:
-        self.holding.publish(local.put_(self._at, local.take(self._at) + by))
+        self.local_parameter.publish(local.put_(self._at, local.take(self._at) + by))
 
     def was_kept(self) -> bool:
-        local = self.holding.local()
+        local = self.local_parameter.local()
         kept = bool(((local.take(self._at) - self._start) / self._by).median() > 0.25)
         if kept:
             self._move(local, -self._by)

@@ -5,10 +5,12 @@ import secrets
 import signal
 import socket
 
-from zeroband_ext import _core, _network, _settings
+from zeroband_ext import _core
+from zeroband_ext._config import settings as _settings
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._config.values import Address
 from zeroband_ext._options import Options
-from zeroband_ext._settings import Settings
-from zeroband_ext._values import Address
+from zeroband_ext._session import network
 
 DEFAULT_ADDRESS = "127.0.0.1:29700"
 WILDCARDS = ("0.0.0.0", "::")
@@ -28,8 +30,8 @@ def host(listener: socket.socket, address: Address, settings: Settings) -> _core
 def main(arguments: argparse.Namespace) -> int:
     given = arguments.address or _settings.from_environment("coordinator") or DEFAULT_ADDRESS
     settings = _settings.resolve(Options(coordinator=given))
-    _network.check_seeds(settings)
-    places = [(seed, _network.where_to_host(seed, settings)) for seed in settings.coordinator]
+    network.check_seeds(settings)
+    places = [(seed, network.where_to_host(seed, settings)) for seed in settings.coordinator]
     address, ip = next((place for place in places if place[1] is not None), places[0])
     if ip is None:
         raise OSError(
@@ -37,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
             f"ZEROBAND_ADVERTISE={address.host}"
         )
     try:
-        listener = _network.listen(ip, address.port)
+        listener = network.listen(ip, address.port)
     except OSError as error:
         raise OSError(f"cannot listen at {address}: {error.strerror}") from None
     stops = {signal.SIGINT, signal.SIGTERM}

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-from zeroband_ext._network import LOOPBACK, is_loopback
+from zeroband_ext._session.network import LOOPBACK, is_loopback
 from zeroband_ext.cli.survey import Json, Surveyor
 
 POLL_SECONDS = 1

@@ -5,12 +5,13 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from zeroband_ext import _log, _settings, _values
-from zeroband_ext._island import Island, RunError
-from zeroband_ext._log import printable
+from zeroband_ext._config import settings as _settings
+from zeroband_ext._config.log import configure, printable
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._config.values import seconds
 from zeroband_ext._options import Options
-from zeroband_ext._ranks import Ranks
-from zeroband_ext._settings import Settings
+from zeroband_ext._session.ranks import Ranks
+from zeroband_ext._session.session import RunError, Session
 from zeroband_ext.cli import advice, install_check, link_check
 from zeroband_ext.cli.findings import FAIL, NOTE, Finding
 
@@ -18,10 +19,10 @@ RUN_NAME = "zeroband doctor"
 
 
 def _check_sites(settings: Settings, parameters: float, step_seconds: float) -> Iterator[Finding]:
-    _log.configure(settings.log, 0)
+    configure(settings.log, 0)
     try:
-        with contextlib.closing(Island(settings, Ranks(None, 0, 1, 0))) as island:
-            yield from link_check.check(island, parameters, step_seconds)
+        with contextlib.closing(Session(settings, Ranks(None, 0, 1, 0))) as session:
+            yield from link_check.check(session, parameters, step_seconds)
     except (RunError, ValueError, OSError) as error:
         problem = str(error).removeprefix("zeroband: ").replace("ZEROBAND_ROUND_TIMEOUT", "--wait")
         if "serves the run" in problem:
@@ -35,7 +36,7 @@ def _check_sites(settings: Settings, parameters: float, step_seconds: float) -> 
 
 def _seconds(flag: str, text: str) -> float:
     try:
-        return _values.seconds(text.strip())
+        return seconds(text.strip())
     except ValueError as error:
         raise ValueError(f"{flag} is {text!r}; it accepts {error}") from None
 

@@ -18,21 +18,21 @@ def check() -> Iterator[Finding]:
     import torch
     import torch.distributed as dist
 
-    from zeroband_ext import _compat, _torch_layer
+    from zeroband_ext._torch import compat, layer
 
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    known = _compat.TESTED[0] <= version <= _compat.TESTED[1]
-    caveat = "" if known else f"; zeroband supports {_compat.tested()}"
+    known = compat.TESTED[0] <= version <= compat.TESTED[1]
+    caveat = "" if known else f"; zeroband supports {compat.tested()}"
     yield OK if known else FAIL, f"zeroband {__version__} with torch {torch.__version__}{caveat}"
     yield from _check_names()
-    if _compat.problems("groups"):
+    if compat.problems("groups"):
         return
     entry_points = importlib.metadata.entry_points(group="torch.backends", name="zeroband")
     if not entry_points or "zeroband" not in dist.Backend.backend_list:
         yield FAIL, "torch does not load the backend: run `pip install .` in the project's folder"
         return
     try:
-        _torch_layer.group_module()
+        layer.group_module()
         weights, anchor, momentum, update = torch.zeros(4, 1)
         torch.ops.zeroband.outer_step_(weights, anchor, momentum, update + 1, 0.5, 0)
     except (RuntimeError, ImportError, OSError) as error:
@@ -51,12 +51,12 @@ def check() -> Iterator[Finding]:
 
 
 def _check_names() -> Iterator[Finding]:
-    from zeroband_ext import _compat
+    from zeroband_ext._torch import compat
 
-    for key, feature in _compat.FEATURES.items():
+    for key, feature in compat.FEATURES.items():
         names = "".join(f"\n       {name}" for name in feature.names)
-        if _compat.problems(key):
-            yield FAIL, _compat.explain(key) + names
+        if compat.problems(key):
+            yield FAIL, compat.explain(key) + names
         else:
             yield OK, f"torch has what it takes to {feature.purpose}:{names}"
 

@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from zeroband_ext import _log, _values
-from zeroband_ext._island import Island, Json
+from zeroband_ext._config.log import size_text
+from zeroband_ext._config.values import host_and_port
+from zeroband_ext._session.session import Json, Session
 from zeroband_ext.cli import advice
 from zeroband_ext.cli.findings import FAIL, NOTE, OK, Finding
 
@@ -19,29 +20,27 @@ HOW_TO_OPEN = (
 )
 
 
-def _round_trip_to(place: Json) -> float | str:
+def _round_trip_to(island: Json) -> float | str:
     """Seconds, or why there is no answer."""
-    if not place["addresses"][0]:
+    if not island["addresses"][0]:
         return "it dials out only"
     times = []
     try:
         for _ in range(3):
             began = time.monotonic()
-            socket.create_connection(
-                _values.host_and_port(place["addresses"][0]), DIAL_SECONDS
-            ).close()
+            socket.create_connection(host_and_port(island["addresses"][0]), DIAL_SECONDS).close()
             times.append(time.monotonic() - began)
     except OSError as error:
         return error.strerror or "no answer"
     return min(times)
 
 
-def _measure(island: Island, sites: int) -> tuple[int, float] | None:
+def _measure(session: Session, sites: int) -> tuple[int, float] | None:
     """Bytes and seconds of the largest all-reduce that every site took part in."""
     best = None
     for size in [0, *SIZES]:
         began = time.monotonic()
-        outcome = island.wait(island.core.sum_bytes(size))
+        outcome = session.wait(session.core.sum_bytes(size))
         seconds = time.monotonic() - began
         if len(outcome["contributors"]) < sites:
             break
@@ -52,27 +51,27 @@ def _measure(island: Island, sites: int) -> tuple[int, float] | None:
     return best
 
 
-def check(island: Island, parameters: float, step_seconds: float) -> Iterator[Finding]:
-    island.core.prepare_for_calls()
-    island.wait_for_view(started=True)
-    others = [place for place in island.places() if place["id"] != island.id]
-    security = "with the same token" if island.settings.token else "without TLS"
+def check(session: Session, parameters: float, step_seconds: float) -> Iterator[Finding]:
+    session.core.prepare_for_calls()
+    session.wait_for_view(started=True)
+    others = [island for island in session.islands() if island["id"] != session.id]
+    security = "with the same token" if session.settings.token else "without TLS"
     yield OK, f"met {len(others)} other sites, {security}"
     with ThreadPoolExecutor() as pool:
         trips = list(pool.map(_round_trip_to, others))
-    for place, trip in zip(others, trips, strict=True):
-        site = f"{place['name']} at {place['addresses'][0] or 'no address'}"
+    for island, trip in zip(others, trips, strict=True):
+        site = f"{island['name']} at {island['addresses'][0] or 'no address'}"
         if isinstance(trip, float):
             yield OK, f"this site reaches {site}: round trip {trip * 1000:.1f} ms"
         else:
             yield NOTE, f"this site cannot dial {site} ({trip}), so that site must dial this one"
     sites = len(others) + 1
-    measured = _measure(island, sites)
-    view = island.bulletin()["view"]
-    if any(place["accepts"] for place in view["places"] if place["id"] == island.id):
-        yield OK, f"other sites reach this one at {island.address}"
+    measured = _measure(session, sites)
+    view = session.status()["view"]
+    if any(island["accepts"] for island in view["places"] if island["id"] == session.id):
+        yield OK, f"other sites reach this one at {session.address}"
     else:
-        address = island.address or "any address"
+        address = session.address or "any address"
         yield NOTE, f"no site has reached this one at {address}. {HOW_TO_OPEN}"
     if measured is None:
         yield FAIL, "not every site could take part in an all-reduce: one must accept all others"
@@ -81,7 +80,7 @@ def check(island: Island, parameters: float, step_seconds: float) -> Iterator[Fi
     size, seconds = measured
     rate = size / max(seconds - 2 * round_trip, seconds / 2)
     wire = rate * 2 * (sites - 1) / sites * 8 / 1e6
-    took = f"an all-reduce of {_log.size_text(size)} took {seconds:.2f} s"
+    took = f"an all-reduce of {size_text(size)} took {seconds:.2f} s"
     yield OK, f"{took}: {wire:.0f} Mbit/s each way"
     best = advice.advise(parameters, step_seconds, rate, round_trip)
     advised = (

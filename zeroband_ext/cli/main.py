@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from zeroband_ext import __version__
-from zeroband_ext._log import printable
+from zeroband_ext._config.log import printable
 
 INTERRUPTED = 130
 ADDRESS_HELP = "host:port of the coordinator or of any island (default: ZEROBAND_COORDINATOR)"

@@ -16,9 +16,11 @@ from typing import BinaryIO, TextIO
 
 from torch.distributed.run import get_args_parser
 
-from zeroband_ext import _gpus, _network, _settings
-from zeroband_ext._island import PROGRESS_FILE_VARIABLE
-from zeroband_ext._values import Address
+from zeroband_ext._config import settings as _settings
+from zeroband_ext._config.values import Address
+from zeroband_ext._session import network
+from zeroband_ext._session.session import PROGRESS_FILE_VARIABLE
+from zeroband_ext._torch import devices
 from zeroband_ext.cli import coordinator
 
 GRACE_SECONDS = 10
@@ -54,7 +56,7 @@ def _parse(words: list[str]) -> tuple[int, str, list[str]]:
     if parsed.islands < 1:
         raise ValueError(f"--islands is {parsed.islands}; it accepts a whole number of at least 1")
     ranks = parsed.nproc_per_island or parsed.nproc_per_node
-    local = ["--standalone", "--local-addr", _network.LOOPBACK]
+    local = ["--standalone", "--local-addr", network.LOOPBACK]
     return parsed.islands, ranks, [*local, *flags, "--nproc-per-node", ranks, *words[script_at:]]
 
 
@@ -69,7 +71,7 @@ def divide_gpus(visible: Sequence[str], islands: int, ranks: int = 1) -> list[st
 
 def _share_out_gpus(islands: int, ranks: int) -> list[str]:
     """Says, before anything starts, what the machine lacks."""
-    visible = _gpus.visible()
+    visible = devices.visible()
     if 0 < len(visible) < ranks:
         note = (
             f"each island of {ranks} ranks needs {ranks} GPUs to train on them, and this machine "
@@ -175,8 +177,8 @@ def main(words: list[str]) -> int:
     shared["ZEROBAND_MIN_ISLANDS"] = str(settings.min_islands or islands)
     hosted = None
     if not settings.coordinator:
-        listener = _network.listen(_network.LOOPBACK, 0)
-        address = Address(_network.LOOPBACK, listener.getsockname()[1])
+        listener = network.listen(network.LOOPBACK, 0)
+        address = Address(network.LOOPBACK, listener.getsockname()[1])
         hosted = coordinator.host(listener, address, settings)
         shared["ZEROBAND_COORDINATOR"] = str(address)
         print(f"[zeroband] watch this run with: zeroband status {address}", file=sys.stderr)
@@ -196,7 +198,7 @@ def main(words: list[str]) -> int:
                 own = {PROGRESS_FILE_VARIABLE: f"{folder}/{name}"}
                 own["ZEROBAND_ISLAND"] = f"{settings.island}-{name}" if settings.island else name
                 if gpus:
-                    own[_gpus.variable()] = gpus[index]
+                    own[devices.variable()] = gpus[index]
                 if settings.port and ranks.isdecimal():
                     own["ZEROBAND_PORT"] = str(settings.port + index * int(ranks))
                 jobs.append(Job(name, arguments, {**shared, **own}))

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from zeroband_ext._log import printable
+from zeroband_ext._config.log import printable
 from zeroband_ext.cli.survey import Json, Surveyor
 
 REFRESH_SECONDS = 1

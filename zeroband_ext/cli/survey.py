@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from zeroband_ext import _core, _settings
+from zeroband_ext import _core
+from zeroband_ext._config import settings as _settings
 from zeroband_ext._options import Options
 
 ANSWER_SECONDS = 5
@@ -50,14 +51,14 @@ def _present(raw: Json) -> Json:
 
 
 def _island(raw: Json) -> Json:
-    place, figures = raw["place"], raw["figures"]
+    island, figures = raw["place"], raw["figures"]
     return {
-        "name": place["name"],
-        "index": place["index"],
-        "address": place["addresses"][0],
-        "ranks": len(place["addresses"]),
+        "name": island["name"],
+        "index": island["index"],
+        "address": island["addresses"][0],
+        "ranks": len(island["addresses"]),
         "state": raw["activity"],
-        "waiting_for": place["blocked"],
+        "waiting_for": island["blocked"],
         "steps": figures["steps"],
         "pseudo_gradient_norm": figures["norm"],
         "link_bytes_per_second": figures["bytes_per_second"],

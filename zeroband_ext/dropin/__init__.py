@@ -1,1 +1,1 @@
-"""Everything that hooks or patches torch, and nothing else."""
+"""The hooks and patches that make an unchanged script train in a run."""

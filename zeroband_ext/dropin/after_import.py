@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from zeroband_ext._log import log
+from zeroband_ext._config.log import log
 
 Callback = Callable[[ModuleType], None]
 

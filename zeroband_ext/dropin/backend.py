@@ -11,15 +11,17 @@ import os
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from zeroband_ext import _compat, _log, _process, _settings
+from zeroband_ext._config import settings as _settings
+from zeroband_ext._config.log import configure, log
 from zeroband_ext._options import Options
+from zeroband_ext._session import process_state
+from zeroband_ext._torch import compat, private
+from zeroband_ext._torch.patching import Function, wrap
 from zeroband_ext.dropin import children, job, like_nccl
 from zeroband_ext.dropin.like_nccl import NAME
-from zeroband_ext.dropin.patching import Function, wrap
 
 DEVICES = ["cpu", "cuda"]
 SWITCHES = ("COORDINATOR", "ISLAND_SIZE", "DEFAULT", "REPLACE")
@@ -38,13 +40,13 @@ def register() -> None:
         "_update_default_pg": _update_default,
         "_get_default_timeout": _default_timeout,
     }
-    if not _compat.install("groups", patches):
+    if not compat.install("groups", patches):
         # No plug-in either: the mere presence of one changes how torch builds other groups.
         wrap(c10d, "init_process_group", _refuse_if_wanted)
-        _compat.share(c10d, "init_process_group")
+        compat.share(c10d, "init_process_group")
         return
     dist.Backend.register_backend(NAME, _refuse_bypass, extended_api=True, devices=DEVICES)
-    _compat.install("monitored_barrier", {"monitored_barrier": _monitored_barrier})
+    compat.install("monitored_barrier", {"monitored_barrier": _monitored_barrier})
     # What is wrong with these is reported by init_process_group.
     with contextlib.suppress(ValueError):
         if _settings.from_environment("default"):
@@ -63,7 +65,7 @@ def _refuse_if_wanted(original: Function, *args: Any, **kwargs: Any) -> Any:
     backend = str((args[0] if args else kwargs.get("backend")) or dist.Backend.UNDEFINED).lower()
     options = next((each for each in (*args, *kwargs.values()) if isinstance(each, Options)), None)
     if options or _settings.from_environment("island_size") or _chosen_name(backend, None):
-        _compat.require("groups")
+        compat.require("groups")
     return original(*args, **kwargs)
 
 
@@ -120,7 +122,7 @@ def _new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
     settings = _prepare(name, given, ours) if is_default else None
     group, store = _build(original, is_default, call.args, call.kwargs)
     if NAME in name and isinstance(group, dist.ProcessGroup):
-        c10d._world.pg_map[group] = (name, store)
+        private.group_table()[group] = (name, store)
     if settings is not None:
         _begin(settings, group, store)
     return group, store
@@ -129,12 +131,12 @@ def _new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
 def _build(original: Function, is_default: bool, args: Any, kwargs: Any) -> Any:
     made = original(*args, **kwargs)
     if is_default:
-        _process.presence = None
-    if isinstance(group := made[0], dist.ProcessGroup) and group in c10d._world.pg_map:
-        native = str(c10d._world.pg_map[group][0])
+        process_state.current = None
+    if isinstance(group := made[0], dist.ProcessGroup) and group in private.group_table():
+        native = str(private.group_table()[group][0])
         if all(part.endswith(":gloo") for part in native.split(",")):
             # torch does this only while no plug-in is registered.
-            group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+            private.default_to_gloo(group)
     return made
 
 
@@ -150,14 +152,14 @@ def _prepare(name: str, given: dict[str, Any], options: Options | None) -> _sett
     if NAME in name:
         _check_options(given["backend_options"])
     settings = _settings.resolve(options)
-    _log.configure(settings.log, given["group_rank"])
+    configure(settings.log, given["group_rank"])
     job.check(settings)
     adds_gloo = name == NAME and like_nccl.has_nccl()
     if adds_gloo:
         like_nccl.install()
     if not settings.lone:
-        _compat.require("steps")
-        _compat.require("backward")
+        compat.require("steps")
+        compat.require("backward")
     if adds_gloo or not settings.lone:
         place = given["group_rank"], given["group_size"]
         given["store"] = job.fresh_view(settings, given["store"], *place)
@@ -167,7 +169,7 @@ def _prepare(name: str, given: dict[str, Any], options: Options | None) -> _sett
 
 
 def _check_options(options: Any) -> None:
-    if options is not None and not isinstance(options, torch._C._distributed_c10d.Backend.Options):
+    if options is not None and not private.is_backend_options(options):
         raise TypeError(
             f"pg_options must be zeroband_ext.Options or NCCL's, not {type(options).__name__}"
         )
@@ -176,7 +178,7 @@ def _check_options(options: Any) -> None:
 def _begin(settings: _settings.Settings, group: dist.ProcessGroup, store: dist.Store) -> None:
     children.mark_this_rank()
     if settings.lone:
-        _log.log.warning(LONE_WARNING)
+        log.warning(LONE_WARNING)
         return
     try:
         from zeroband_ext.dropin import lifecycle
@@ -184,8 +186,7 @@ def _begin(settings: _settings.Settings, group: dist.ProcessGroup, store: dist.S
         lifecycle.begin(settings, store, group.rank(), group.size())
     except BaseException:
         # Leave torch as it was, so that the script may try again.
-        c10d._update_default_pg(group)
-        c10d._world.pg_group_ranks[group] = {}
+        private.set_default_group(group)
         dist.destroy_process_group()
         raise
 
@@ -205,7 +206,7 @@ def _note_other_backend(backend: str, rank: int, has_options: bool) -> None:
     if children.is_child_of_a_rank():
         children.warn_if_it_trains()
     elif os.environ.get("ZEROBAND_COORDINATOR", "").strip():
-        _log.log.warning("ZEROBAND_COORDINATOR is set, but no DiLoCo is happening: %s", advice)
+        log.warning("ZEROBAND_COORDINATOR is set, but no DiLoCo is happening: %s", advice)
 
 
 def _update_default(original: Function, *args: Any, **kwargs: Any) -> None:
@@ -213,8 +214,8 @@ def _update_default(original: Function, *args: Any, **kwargs: Any) -> None:
     if not dist.is_initialized():
         children.unmark_this_rank()
         dist.Backend.default_device_backend_map.update(dict.fromkeys(_torchs_defaults, NAME))
-        if _process.presence is not None:
-            _process.presence.close()
+        if process_state.current is not None:
+            process_state.current.close()
 
 
 def _default_timeout(original: Function, *args: Any, **kwargs: Any) -> Any:

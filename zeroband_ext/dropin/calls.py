@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from zeroband_ext._model.local_parameters import local_of
 from zeroband_ext._stacks import totals
-from zeroband_ext._training.ending import Progress
-from zeroband_ext._training.holdings import local_of
+from zeroband_ext._stacks.totals import Progress
 
 # torch runs the hooks from this function, so each optimizer on the stack has one frame of it.
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
@@ -77,16 +77,6 @@ def has_zero_rates(optimizer: Optimizer) -> bool:
         if rate is None or not getattr(rate, "is_cpu", True) or rate != 0:
             return False
     return True
-
-
-def backward_pass() -> int | None:
-    """A number for the backward pass that this thread is in."""
-    number: int = torch._C._current_graph_task_id()
-    return None if number < 0 else number
-
-
-def after_backward_pass(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def refuse_graph_capture() -> None:

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils import _pytree
 
-from zeroband_ext import _compat
-from zeroband_ext._log import log
+from zeroband_ext._config.log import log
+from zeroband_ext._torch import compat, private
+from zeroband_ext._torch.patching import Function
 from zeroband_ext._training import record
 from zeroband_ext.dropin import folders, fsdp1, optimizer_state, optimizers
-from zeroband_ext.dropin.patching import Function
 
 KEYS = (record.HEADER, record.ANCHOR, record.MOMENTUM, record.SENT)
 
@@ -21,20 +20,20 @@ _templates_on_one_device = False
 
 
 def install() -> None:
-    _compat.install(
+    compat.install(
         "plain_checkpoints",
         {"create_default_local_load_plan": _plan_load},
-        {f"{_compat.DCP}:DefaultLoadPlanner.create_local_plan": _lacks_our_keys},
+        {f"{compat.DCP}:DefaultLoadPlanner.create_local_plan": _lacks_our_keys},
     )
-    _compat.install(
+    compat.install(
         "flattened_state",
         {"_unflatten_optim_state_dict": _unflatten},
-        {f"{_compat.OPTIMIZER}.load_state_dict": _loads_flattened},
+        {f"{compat.OPTIMIZER}.load_state_dict": _loads_flattened},
     )
-    _compat.install(
+    compat.install(
         "full_state",
         {"_load_optim_state_dict": _load, "_get_optim_state_dict": _get},
-        {f"{_compat.OPTIMIZER}.state_dict": _loads_in_full},
+        {f"{compat.OPTIMIZER}.state_dict": _loads_in_full},
     )
     fsdp1.install()
     folders.install()
@@ -52,7 +51,7 @@ def _load_in_progress_has(option: str) -> bool:
         if frame.f_code.co_name in ("set_state_dict", "set_optimizer_state_dict") and getattr(
             frame.f_locals.get("options"), option, False
         ):
-            return optimizer_state.presence_with_hook() is not None
+            return optimizer_state.process_with_hook() is not None
         frame = frame.f_back
     return False
 
@@ -96,7 +95,7 @@ def _our_keys_in(optimizer: Optimizer, keys: list[str]) -> Iterator[None]:
 def _unflatten(original: Function, optimizer: Optimizer, flat: Any, *args: Any, **kw: Any) -> Any:
     """torch takes from a flattened state only the keys that the live optimizer has."""
     keys = [key for key in KEYS if any(name.endswith(key) for name in flat)]
-    if optimizer_state.presence_with_hook() is None or not keys:
+    if optimizer_state.process_with_hook() is None or not keys:
         return original(optimizer, flat, *args, **kw)
     with _our_keys_in(optimizer, keys):
         return original(optimizer, flat, *args, **kw)
@@ -114,12 +113,12 @@ def _load(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _get(original: Function, *args: Any, **kwargs: Any) -> Any:
     state = original(*args, **kwargs)
-    if not _templates_on_one_device or optimizer_state.presence_with_hook() is None:
+    if not _templates_on_one_device or optimizer_state.process_with_hook() is None:
         return state
-    tensors = (each for each in _pytree.tree_leaves(state) if isinstance(each, torch.Tensor))
+    tensors = (each for each in private.tree_leaves(state) if isinstance(each, torch.Tensor))
     device = next((each.device for each in tensors if each.ndim and not each.is_cpu), None)
     if device is None:
         return state
-    return _pytree.tree_map_only(
+    return private.tree_map_only(
         torch.Tensor, lambda each: each.to(device) if each.ndim else each, state
     )

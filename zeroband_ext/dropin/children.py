@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from zeroband_ext._log import log
+from zeroband_ext._config.log import log
 
 VARIABLE = "_ZEROBAND_ISLAND_PID"
 # An empty file that a rank holds open, for children that were started before it had a group.

@@ -6,25 +6,26 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroband_ext._process import Presence
+from zeroband_ext._model.local_parameters import is_dtensor
+from zeroband_ext._session.process_state import ProcessState
+from zeroband_ext._torch import private
 from zeroband_ext._training.diloco import DiLoCoTrainer
-from zeroband_ext._training.holdings import is_dtensor
 from zeroband_ext.dropin import calls, optimizers
 from zeroband_ext.dropin.hook import Hook
 from zeroband_ext.dropin.turns import Turn
 
 
 class DiLoCoHook(Hook[DiLoCoTrainer]):
-    def __init__(self, presence: Presence) -> None:
-        super().__init__(presence)
+    def __init__(self, process: ProcessState) -> None:
+        super().__init__(process)
         self._stale = False  # This iteration's gradients were taken at weights since replaced.
         self._new_optimizer = False
         self._trusted = True
         self._deferred: tuple[int | None, list[Optimizer]] = None, []
 
     def _new_trainer(self) -> DiLoCoTrainer:
-        island = self.presence.island
-        return DiLoCoTrainer(island, island.settings, optimizers.all_parameters)
+        session = self.process.session
+        return DiLoCoTrainer(session, session.settings, optimizers.all_parameters)
 
     def start_now(self) -> bool:
         if self.trainer is not None:
@@ -52,7 +53,7 @@ class DiLoCoHook(Hook[DiLoCoTrainer]):
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self.undo()
         self.turn = None
-        if (number := calls.backward_pass()) is not None and self._defer(optimizer, number):
+        if (number := private.backward_pass()) is not None and self._defer(optimizer, number):
             return
         has_closure = calls.closure_in(args, kwargs) is not None
         turn = self.turn = self._turn_of(optimizer, has_closure)
@@ -99,7 +100,7 @@ class DiLoCoHook(Hook[DiLoCoTrainer]):
         self.undo()
         turn, self.turn, trainer = self.turn, None, self.trainer
         if turn is None:
-            self._after_guest(optimizer)
+            self._after_extra(optimizer)
             self._stale = False if self.trainer is not trainer else self._stale
         elif trainer is not None:
             if self._ends_iteration(turn):
@@ -126,7 +127,7 @@ class DiLoCoHook(Hook[DiLoCoTrainer]):
         if latest != backward_pass:
             waiting = []
             self._deferred = backward_pass, waiting
-            calls.after_backward_pass(self._count_deferred)
+            private.after_backward_pass(self._count_deferred)
         waiting.append(optimizer)
         return True
 

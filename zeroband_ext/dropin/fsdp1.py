@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from zeroband_ext import _compat
+from zeroband_ext._torch import compat
+from zeroband_ext._torch.patching import Function
 from zeroband_ext._training import record
 from zeroband_ext.dropin import optimizer_state
-from zeroband_ext.dropin.patching import Function
 
 CONVERSIONS = (
     "optim_state_dict",
@@ -21,15 +21,15 @@ CONVERSIONS = (
 
 
 def install() -> None:
-    _compat.install(
+    compat.install(
         "fsdp1_state",
         {"_optim_state_dict": _unflatten, "_flatten_optim_state_dict": _flatten},
-        {f"{_compat.FSDP1}:FullyShardedDataParallel.{name}": _has_hook for name in CONVERSIONS},
+        {f"{compat.FSDP1}:FullyShardedDataParallel.{name}": _has_hook for name in CONVERSIONS},
     )
 
 
 def _has_hook(*_: Any, **__: Any) -> bool:
-    return optimizer_state.presence_with_hook() is not None
+    return optimizer_state.process_with_hook() is not None
 
 
 def _with_headers_as(state: dict[Any, Any], tensors: bool) -> dict[Any, Any]:
@@ -51,7 +51,7 @@ def _with_headers_as(state: dict[Any, Any], tensors: bool) -> dict[Any, Any]:
 
 
 def _unflatten(original: Function, **arguments: Any) -> Any:
-    if optimizer_state.presence_with_hook() is None:
+    if optimizer_state.process_with_hook() is None:
         return original(**arguments)
     given = arguments.pop("optim_state_dict")
     inner, outer = optimizer_state.split(given["state"])
@@ -64,7 +64,7 @@ def _unflatten(original: Function, **arguments: Any) -> Any:
 
 
 def _flatten(original: Function, given: Any, *args: Any, **kwargs: Any) -> Any:
-    if optimizer_state.presence_with_hook() is None:
+    if optimizer_state.process_with_hook() is None:
         return original(given, *args, **kwargs)
     if given and "state" in given:
         given = {**given, "state": _with_headers_as(given["state"], tensors=False)}

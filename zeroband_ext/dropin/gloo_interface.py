@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from zeroband_ext import _network
-from zeroband_ext._log import log
-from zeroband_ext._ranks import Ranks
-from zeroband_ext._settings import Settings
+from zeroband_ext._config.log import log
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._session import network
+from zeroband_ext._session.ranks import Ranks
 
 VARIABLE = "GLOO_SOCKET_IFNAME"
 SIOCGIFADDR = 0x8915
@@ -24,8 +24,8 @@ SIOCGIFADDR = 0x8915
 
 def name_is_usable() -> bool:
     """Whether other machines could reach the address at which Gloo listens by default."""
-    ips = _network.ips_of(socket.gethostname())
-    return bool(ips) and not any(map(_network.is_loopback, ips))
+    ips = network.ips_of(socket.gethostname())
+    return bool(ips) and not any(map(network.is_loopback, ips))
 
 
 def interface_of(ip: str) -> str | None:
@@ -45,9 +45,9 @@ def interface_of(ip: str) -> str | None:
 
 
 def _own_ip_towards(host: str) -> str | None:
-    own = _network.own_host_towards(host)
-    ips = _network.ips_of(own) if own else []
-    return next((ip for ip in ips if not _network.is_loopback(ip)), None)
+    own = network.own_host_towards(host)
+    ips = network.ips_of(own) if own else []
+    return next((ip for ip in ips if not network.is_loopback(ip)), None)
 
 
 def choose(settings: Settings, store: dist.Store, rank: int, size: int, always: bool) -> None:
@@ -57,7 +57,7 @@ def choose(settings: Settings, store: dist.Store, rank: int, size: int, always: 
     master = os.environ.get("MASTER_ADDR")
     own = _own_ip_towards(master) if master else None
     ranks = Ranks(dist.PrefixStore("gloo", store), rank, size, settings.round_timeout)
-    machine = _network.machine()
+    machine = network.machine()
 
     def decide(words: list[tuple[str, str | None, bool]]) -> tuple[bool, dict[str, str | None]]:
         return all(usable for *_, usable in words), {where: ip for where, ip, _ in words}

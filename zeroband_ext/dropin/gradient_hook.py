@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroband_ext._process import Presence
+from zeroband_ext._model.local_parameters import local_of
+from zeroband_ext._session.process_state import ProcessState
+from zeroband_ext._torch import private
 from zeroband_ext._training.gradients import GradientTrainer
-from zeroband_ext._training.holdings import local_of
 from zeroband_ext.dropin import calls, optimizers
 from zeroband_ext.dropin.hook import Arguments, Hook
 from zeroband_ext.dropin.turns import Turn
@@ -17,12 +18,12 @@ Mark = tuple[int, int] | None
 
 
 def _mark_of(tensor: Tensor) -> Mark:
-    return None if tensor.grad is None else (id(tensor.grad), tensor.grad._version)
+    return None if tensor.grad is None else (id(tensor.grad), private.version_of(tensor.grad))
 
 
 class GradientHook(Hook[GradientTrainer]):
-    def __init__(self, presence: Presence) -> None:
-        super().__init__(presence)
+    def __init__(self, process: ProcessState) -> None:
+        super().__init__(process)
         # The gradients that the latest round left for tensors that have yet to step, by their ids.
         self._left: dict[int, Mark] = {}
         self._deferred: tuple[int | None, list[tuple[Optimizer, dict[Tensor, Tensor]]]] = None, []
@@ -30,7 +31,7 @@ class GradientHook(Hook[GradientTrainer]):
         self._counted = False  # This iteration has held a round.
 
     def _new_trainer(self) -> GradientTrainer:
-        return GradientTrainer(self.presence.island, optimizers.all_parameters, optimizers.live)
+        return GradientTrainer(self.process.session, optimizers.all_parameters, optimizers.live)
 
     def start_now(self) -> bool:
         return False  # Joining takes a step's gradient.
@@ -45,7 +46,7 @@ class GradientHook(Hook[GradientTrainer]):
             raise ValueError("LBFGS steps by each island's own loss; use ZEROBAND_MODE=diloco")
         if self.uneven_steps is not None:
             raise ValueError("uneven inputs under DDP's join() need ZEROBAND_MODE=diloco")
-        if (number := calls.backward_pass()) is not None and not self._replaying:
+        if (number := private.backward_pass()) is not None and not self._replaying:
             self._defer(optimizer, number)
             return None
         closure = calls.closure_in(args, kwargs)
@@ -70,7 +71,7 @@ class GradientHook(Hook[GradientTrainer]):
         self.undo()
         turn, self.turn, trainer = self.turn, None, self.trainer
         if turn is None:
-            self._after_guest(optimizer)
+            self._after_extra(optimizer)
         elif trainer is not None and self._ends_iteration(turn):
             self._end_iteration(trainer)
         elif trainer is not None and trainer.ending.finished:
@@ -90,7 +91,7 @@ class GradientHook(Hook[GradientTrainer]):
         left = [
             self._left.pop(id(t), "used") == _mark_of(t)
             for t in turn.tensors
-            if t in trainer.holdings
+            if t in trainer.local_parameters
         ]
         if not (left and all(left)) and not trainer.ending.finished:
             if self._counted and trainer.settings.mode == "dpu":
@@ -101,7 +102,9 @@ class GradientHook(Hook[GradientTrainer]):
             self._unscale(optimizer, turn, trainer)
             trainer.average(bool(getattr(optimizer, "found_inf", None)), not self._counted)
             self._counted = True
-            self._left = {id(t): _mark_of(t) for t in trainer.holdings if id(t) not in turn.ids}
+            self._left = {
+                id(t): _mark_of(t) for t in trainer.local_parameters if id(t) not in turn.ids
+            }
         if hasattr(optimizer, "found_inf"):
             # GradScaler leaves these for a fused optimizer; the mean is unscaled and finite.
             optimizer.grad_scale = optimizer.found_inf = None  # type: ignore[attr-defined]
@@ -111,7 +114,7 @@ class GradientHook(Hook[GradientTrainer]):
     @staticmethod
     def _unscale(optimizer: Optimizer, turn: Turn, trainer: GradientTrainer) -> None:
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            for tensor in dict.fromkeys([*trainer.holdings, *turn.tensors]):
+            for tensor in dict.fromkeys([*trainer.local_parameters, *turn.tensors]):
                 if tensor.grad is not None:
                     local_of(tensor.grad).div_(scale.to(tensor.device))
 
@@ -121,7 +124,7 @@ class GradientHook(Hook[GradientTrainer]):
         if latest != backward_pass:
             waiting = []
             self._deferred = backward_pass, waiting
-            calls.after_backward_pass(self._step_deferred)
+            private.after_backward_pass(self._step_deferred)
         held = {t: t.grad for t in optimizers.parameters_of(optimizer) if t.grad is not None}
         for tensor in held:
             tensor.grad = None

@@ -5,7 +5,8 @@ With a torch that fits the table, nothing here changes anything.
 
 from typing import Any
 
-from zeroband_ext import _compat, _process
+from zeroband_ext._session import process_state
+from zeroband_ext._torch import compat
 
 WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:CheckpointWrapper"
 
@@ -13,18 +14,18 @@ WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:Checkpoin
 def install() -> None:
     for feature, path in (
         ("ddp", "torch.nn.parallel:DistributedDataParallel.forward"),
-        ("fsdp1", f"{_compat.FSDP1}:FullyShardedDataParallel.forward"),
+        ("fsdp1", f"{compat.FSDP1}:FullyShardedDataParallel.forward"),
         ("compiled_names", "torch._dynamo.eval_frame:OptimizedModule.__call__"),
         ("checkpointed_names", f"{WRAPPER}.forward"),
     ):
-        _compat.install(feature, {}, {path: None})
-    _compat.install("grad_scaler", {}, {"torch.amp:GradScaler.step": _averages_gradients})
-    _compat.install("dtensor", {}, {f"{_compat.OPTIMIZER}.add_param_group": _has_dtensors})
+        compat.install(feature, {}, {path: None})
+    compat.install("grad_scaler", {}, {"torch.amp:GradScaler.step": _averages_gradients})
+    compat.install("dtensor", {}, {f"{compat.OPTIMIZER}.add_param_group": _has_dtensors})
 
 
 def _averages_gradients(scaler: Any, *_: Any, **__: Any) -> bool:
-    assert _process.presence is not None
-    return scaler.is_enabled() and _process.presence.island.settings.mode != "diloco"
+    assert process_state.current is not None
+    return scaler.is_enabled() and process_state.current.session.settings.mode != "diloco"
 
 
 def _has_dtensors(_: Any, param_group: Any) -> bool:

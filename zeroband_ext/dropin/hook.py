@@ -8,12 +8,12 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroband_ext._process import Presence
+from zeroband_ext._model.local_parameters import local_of
+from zeroband_ext._session.process_state import ProcessState
+from zeroband_ext._stacks.totals import Progress
 from zeroband_ext._training.changes import base_of
-from zeroband_ext._training.ending import Progress
-from zeroband_ext._training.holdings import local_of
 from zeroband_ext._training.trainer import Trainer
-from zeroband_ext.dropin import calls, first_model, optimizer_state, optimizers, succession, turns
+from zeroband_ext.dropin import calls, first_model, next_model, optimizer_state, optimizers, turns
 from zeroband_ext.dropin.iterations import Iterations
 from zeroband_ext.dropin.turns import Turn
 
@@ -26,8 +26,8 @@ T = TypeVar("T", bound=Trainer)
 
 
 class Hook(abc.ABC, Generic[T]):
-    def __init__(self, presence: Presence) -> None:
-        self.presence = presence
+    def __init__(self, process: ProcessState) -> None:
+        self.process = process
         self.trainer: T | None = None
         self.turn_count = 0
         self.backward_passes = 0
@@ -38,10 +38,10 @@ class Hook(abc.ABC, Generic[T]):
         self._progress: Progress | None = None
         self._turns = turns.Turns()
         self._iterations = Iterations({})
-        self._succession = succession.Succession()
+        self._next_model = next_model.NextModelDetector()
         self._suspended: list[T] = []
         self._outsiders: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._guest: weakref.ref[Optimizer] | None = None  # While it is in its step.
+        self._extra: weakref.ref[Optimizer] | None = None  # While it is in its step.
         self._passes_at_turn = 0
         self._empty_calls = -1, 0  # At which step, and how many.
         self._short_models = 0
@@ -82,7 +82,7 @@ class Hook(abc.ABC, Generic[T]):
 
     def _is_real(self, optimizer: Optimizer, has_closure: bool) -> bool:
         """False for a call that only makes the optimizer's state, as before a checkpoint's load."""
-        trainer, ranks = self.trainer, self.presence.island.ranks
+        trainer, ranks = self.trainer, self.process.session.ranks
         zero_rates = calls.has_zero_rates(optimizer)
         if has_closure or (trainer and not zero_rates and self._turns.knows(optimizer)):
             return True
@@ -100,11 +100,11 @@ class Hook(abc.ABC, Generic[T]):
 
     def _start(self, optimizer: Optimizer | None, steps: int = 0, stepped: bool = False) -> T:
         """Begins with a model: the script's first, or its next, which has taken `steps` already."""
-        previous, island = self.trainer, self.presence.island
-        island.ranks.announce("first step")
+        previous, session = self.trainer, self.process.session
+        session.ranks.announce("first step")
         if previous is not None:
             self._leave(previous)
-        earlier = {each for old in self._suspended for each in old.holdings}
+        earlier = {each for old in self._suspended for each in old.local_parameters}
         candidates = [
             each
             for each in optimizers.live()
@@ -112,33 +112,36 @@ class Hook(abc.ABC, Generic[T]):
             or (
                 each not in self._outsiders
                 and earlier.isdisjoint(optimizers.all_parameters_of(each))
-                and not (previous and each in previous.changes.guests and not steps)
+                and not (previous and each in previous.changes.extras and not steps)
             )
         ]
         loaded = optimizer_state.loaded()
-        structure, holdings = first_model.choose(island.ranks, candidates, optimizer, loaded)
+        structure, local_parameters = first_model.choose(
+            session.ranks, candidates, optimizer, loaded
+        )
         trainer = self._new_trainer()
         if previous is not None:
             trainer.succeed(previous, steps)
         trainer.ending.follow(self._progress)
-        trainer.prepare(structure, holdings, loaded, check_weights=not (steps or stepped))
+        trainer.prepare(structure, local_parameters, loaded, check_weights=not (steps or stepped))
         optimizer_state.forget_loaded()
         if previous is not None:
-            trainer.continue_lineage(previous, steps)
+            trainer.continue_state_version(previous, steps)
         self._switch_to(trainer, optimizer)
         return trainer
 
     def _leave(self, trainer: T) -> None:
         """A model that still has its optimizer may go on later, so its state is kept."""
         trainer.land()
-        self._suspended = [old for old in self._suspended if succession.is_optimized(old)]
-        if succession.is_optimized(trainer):
+        self._suspended = [old for old in self._suspended if next_model.is_optimized(old)]
+        if next_model.is_optimized(trainer):
             self._suspended.append(trainer)
             return
         self._short_models = self._short_models + 1 if trainer.rounds == 0 else 0
         if self._short_models >= MAX_SHORT_MODELS and trainer.structure.abandoned:
-            self.presence.island.fault(
-                f"the optimizer of {next(iter(trainer.holdings.values())).name} is replaced, with "
+            self.process.session.fault(
+                f"the optimizer of {next(iter(trainer.local_parameters.values())).name} "
+                "is replaced, with "
                 "its model, before any round, again and again. Keep one model and load weights "
                 "into it, or lower ZEROBAND_SYNC_EVERY; if those are copies of a model that the "
                 "script updates by hand, give that model to zeroband_ext.DiLoCo"
@@ -149,9 +152,9 @@ class Hook(abc.ABC, Generic[T]):
         trainer.review_saves()
 
     def _switch_to(self, trainer: T, optimizer: Optimizer | None) -> None:
-        self.trainer = self.presence.trainer = trainer
+        self.trainer = self.process.trainer = trainer
         self._turns.forget()
-        self._succession.reset()
+        self._next_model.reset()
         self._join(trainer, optimizer)
         known = trainer.structure.trainable
         awaited = {
@@ -171,8 +174,8 @@ class Hook(abc.ABC, Generic[T]):
         self._suspended.remove(trainer)
         self._leave(previous)
         trainer.succeed(previous, trainer.tally.steps)
-        trainer.rebuild(trainer.structure, list(trainer.holdings.values()), {}, ())
-        trainer.continue_lineage(previous, 0)
+        trainer.rebuild(trainer.structure, list(trainer.local_parameters.values()), {}, ())
+        trainer.continue_state_version(previous, 0)
         trainer.ending.follow(self._progress)
         self._switch_to(trainer, optimizer)
 
@@ -199,7 +202,7 @@ class Hook(abc.ABC, Generic[T]):
                 self._turn_of(optimizer, True) if self._moves_on(optimizer, turn, trainer) else None
             )
         self.turn_count += 1
-        self._succession.reset()
+        self._next_model.reset()
         if turn.is_new:
             optimizers.note(optimizer)
             self._iterations.meet(turn.key, turn.ids, self._turns.live_keys(), is_new)
@@ -215,23 +218,23 @@ class Hook(abc.ABC, Generic[T]):
         if not turn.tensors:
             return False
         for old in self._suspended:
-            if any(each in old.structure.holdings for each in turn.tensors):
+            if any(each in old.structure.local_parameters for each in turn.tensors):
                 self._resume(old, trainer, optimizer)
                 return True
-        if self._succession.before(optimizer, turn.tensors, trainer):
+        if self._next_model.before(optimizer, turn.tensors, trainer):
             self._start(optimizer)
             return True
         trainer.changes.visit(optimizer, turn.tensors, trainer.tally.steps)
-        trainer.bystanders.excuse(turn.tensors)
-        self._guest = weakref.ref(optimizer)
-        self.turn_count += self._succession.unshared_steps > 0
+        trainer.outside_modules.excuse(turn.tensors)
+        self._extra = weakref.ref(optimizer)
+        self.turn_count += self._next_model.unshared_steps > 0
         return False
 
-    def _after_guest(self, optimizer: Optimizer) -> None:
-        guest, self._guest = self._guest, None
-        if self.trainer is not None and guest is not None and guest() is optimizer:
-            self.trainer.changes.guests[optimizer].after_step()
-            if steps := self._succession.after(optimizer, self.trainer):
+    def _after_extra(self, optimizer: Optimizer) -> None:
+        extra, self._extra = self._extra, None
+        if self.trainer is not None and extra is not None and extra() is optimizer:
+            self.trainer.changes.extras[optimizer].after_step()
+            if steps := self._next_model.after(optimizer, self.trainer):
                 self._start(optimizer, steps)
             elif self._iterations.drop(self._turns.key_of(optimizer)):
                 self._iterations.close()
@@ -245,7 +248,7 @@ class Hook(abc.ABC, Generic[T]):
     @staticmethod
     def _keep_bases(tensors: Sequence[Tensor], turn: Turn, trainer: T) -> None:
         if tensors:
-            bases, known = trainer.changes.bases, trainer.structure.holdings
+            bases, known = trainer.changes.bases, trainer.structure.local_parameters
             bases.update({t: base_of(known[t].own()) for t in tensors if t not in bases})
             turn.unshared = [each for each in turn.unshared if each not in bases]
 
@@ -259,6 +262,6 @@ class Hook(abc.ABC, Generic[T]):
 
     def review(self) -> None:
         """At exit."""
-        self._succession.review()
+        self._next_model.review()
         for trainer in self._suspended:
             trainer.review_saves()

@@ -6,12 +6,13 @@ for the host, the shard goes to the mesh's device first, as the optimizer's own 
 
 from typing import Any
 
-from zeroband_ext import _compat, _process
-from zeroband_ext.dropin.patching import Function
+from zeroband_ext._session import process_state
+from zeroband_ext._torch import compat, private
+from zeroband_ext._torch.patching import Function
 
 
 def install() -> None:
-    _compat.install(
+    compat.install(
         "host_dtensors",
         {"redistribute": _redistribute},
         {"torch.distributed.tensor:DTensor.full_tensor": _is_away_from_its_mesh},
@@ -24,7 +25,7 @@ def _is_away_from_its_mesh(tensor: Any, *_: Any, **__: Any) -> bool:
 
 def _redistribute(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     mesh = tensor.device_mesh
-    if _is_away_from_its_mesh(tensor) and _process.presence and _lacks_host_backend(mesh):
+    if _is_away_from_its_mesh(tensor) and process_state.current and _lacks_host_backend(mesh):
         tensor = tensor.to(mesh.device_type)
     return original(tensor, *args, **kwargs)
 
@@ -33,6 +34,6 @@ def _lacks_host_backend(mesh: Any) -> bool:
     if mesh.get_coordinate() is None:
         return False
     return any(
-        all(device.type != "cpu" for device in group._device_types)
+        all(device.type != "cpu" for device in private.devices_of(group))
         for group in mesh.get_all_groups()
     )

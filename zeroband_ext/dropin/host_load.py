@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
-from zeroband_ext import _compat, _process
+from zeroband_ext._session import process_state
+from zeroband_ext._torch import compat
+from zeroband_ext._torch.patching import Function
 from zeroband_ext._training import record
-from zeroband_ext.dropin.patching import Function
 
 PLAIN_VALUES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 
 
 def install() -> None:
-    _compat.install("file_loads", {"load": _load})
+    compat.install("file_loads", {"load": _load})
 
 
 def _has_outer_state(path: Any) -> bool:
@@ -54,7 +55,7 @@ def _move(value: Any, device: torch.device, moved: dict[Any, torch.Tensor]) -> A
 
 
 def _load(original: Function, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    named = _process.presence is not None and isinstance(map_location, str | torch.device)
+    named = process_state.current is not None and isinstance(map_location, str | torch.device)
     if named and not str(map_location).startswith("cpu") and _has_outer_state(f):
         loaded = original(os.fspath(f), "cpu", *args, **{**kwargs, "mmap": True})
         if _is_plain(loaded):

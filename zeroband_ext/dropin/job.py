@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -10,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from zeroband_ext import _compat, _gpus, _settings
+from zeroband_ext._config import settings as _settings
+from zeroband_ext._torch import compat, devices, private
 
 # The job as it was before the cut. It keeps child processes from cutting an island again.
 JOB_VARIABLE = "_ZEROBAND_JOB"
@@ -41,13 +41,13 @@ def cut_here() -> Job | None:
 
 def fresh_view(settings: _settings.Settings, store: dist.Store, rank: int, size: int) -> dist.Store:
     """Without the keys of earlier lives, which would send Gloo and NCCL to dead ranks."""
-    from zeroband_ext._ranks import fresh_prefix
+    from zeroband_ext._session.ranks import fresh_prefix
 
     return dist.PrefixStore(fresh_prefix(store, rank, size, settings.round_timeout), store)
 
 
 def _plan() -> Job:
-    _compat.require("island_size")
+    compat.require("island_size")
     size = _settings.from_environment("island_size")
     needed = ["RANK", "WORLD_SIZE", "LOCAL_RANK", *(["LOCAL_WORLD_SIZE"] if size == "node" else [])]
     if missing := [name for name in needed if not os.environ.get(name, "").isdecimal()]:
@@ -82,7 +82,7 @@ def _divide_gpus(job: Job) -> None:
     whole = ranks % job.island_size == 0 and (job.rank - local) % job.island_size == 0
     if ranks <= job.island_size or not whole or torch.cuda.device_count() < ranks:
         return
-    variable, gpus = _gpus.variable(), _gpus.visible()[: torch.cuda.device_count()]
+    variable, gpus = devices.variable(), devices.visible()[: torch.cuda.device_count()]
     each = len(gpus) // ranks * job.island_size
     first = local // job.island_size * each
     os.environ[variable] = ",".join(gpus[first : first + each])
@@ -101,7 +101,7 @@ def cut() -> None:
         os.environ["WORLD_SIZE"] = str(job.island_size)
         _divide_gpus(job)
     if cut_here():
-        sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["env"] = _rendezvous
+        private.set_env_rendezvous(_rendezvous)
 
 
 def check(settings: _settings.Settings) -> None:
@@ -125,7 +125,7 @@ def _rendezvous(
     global store
     job = cut_here()
     assert job is not None
-    store = sys.modules["torch.distributed.rendezvous"]._create_c10d_store(
+    store = private.create_store(
         os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), job.rank, job.size, timeout
     )
     assert store is not None

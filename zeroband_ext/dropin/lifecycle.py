@@ -8,11 +8,11 @@ import socket
 
 import torch.distributed as dist
 
-from zeroband_ext import _network, _process
-from zeroband_ext._island import Island
-from zeroband_ext._ranks import Ranks
-from zeroband_ext._settings import Settings
-from zeroband_ext._values import Address
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._config.values import Address
+from zeroband_ext._session import network, process_state
+from zeroband_ext._session.ranks import Ranks
+from zeroband_ext._session.session import Session
 from zeroband_ext.dropin import (
     checkpoint,
     data,
@@ -31,12 +31,12 @@ def _within_job(
     settings: Settings, cut: job.Job, whole: Ranks
 ) -> tuple[Settings, socket.socket | None]:
     """The job's first rank offers a coordinator and a token, unless the user has set them."""
-    machines = whole.agree("init_process_group", _network.machine)
+    machines = whole.agree("init_process_group", network.machine)
     master = os.environ["MASTER_ADDR"]
     spread = len(set(machines)) > 1
     seed = None
     if cut.rank == 0 and not settings.coordinator:
-        seed = _network.listen(_network.EVERYWHERE if spread else _network.LOOPBACK, 0)
+        seed = network.listen(network.EVERYWHERE if spread else network.LOOPBACK, 0)
     port, token, prefix = whole.agree(
         "init_process_group",
         lambda: None,
@@ -55,7 +55,7 @@ def _within_job(
     if not settings.coordinator:
         settings = dataclasses.replace(
             settings,
-            coordinator=(Address(master if spread else _network.LOOPBACK, port),),
+            coordinator=(Address(master if spread else network.LOOPBACK, port),),
             token=settings.token or (token if spread else ""),
         )
     return settings, seed
@@ -68,11 +68,11 @@ def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
         whole = Ranks(shared, cut.rank, cut.size, settings.round_timeout)
         settings, seed = _within_job(settings, cut, whole)
     ranks = Ranks(dist.PrefixStore("zeroband", store), rank, size, settings.round_timeout)
-    presence = _process.Presence(Island(settings, ranks, seed, dist.DistBackendError))
-    _process.presence = presence
+    process = process_state.ProcessState(Session(settings, ranks, seed, dist.DistBackendError))
+    process_state.current = process
     atexit.unregister(_end)
     atexit.register(_end)
-    steps.install(presence)
+    steps.install(process)
     optimizer_state.install()
     megatron_state.install()
     checkpoint.install()
@@ -84,5 +84,5 @@ def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
 
 
 def _end() -> None:
-    if _process.presence is not None:
-        _process.presence.close()
+    if process_state.current is not None:
+        process_state.current.close()

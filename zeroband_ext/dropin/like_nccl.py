@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
-from zeroband_ext import _compat
-from zeroband_ext._log import log
-from zeroband_ext.dropin.patching import Function
+from zeroband_ext._config.log import log
+from zeroband_ext._torch import compat, private
+from zeroband_ext._torch.patching import Function
 
 NAME = "zeroband"
 MIXED = "cpu:gloo,cuda:nccl"
@@ -37,7 +36,7 @@ def native(name: str, tag: str | None = None) -> str:
 def name_of(group: Any) -> str:
     """As `get_backend` gives it to the script; empty for what is no group."""
     group = group or dist.group.WORLD
-    entry = c10d._world.pg_map.get(group)
+    entry = private.group_table().get(group)
     return str(entry[0]) if entry else ""
 
 
@@ -48,9 +47,9 @@ def install() -> None:
         "get_backend": _get_backend,
         "split_group": _split_group,
     }
-    if not _compat.install("like_nccl", patches):
+    if not compat.install("like_nccl", patches):
         log.warning(
-            '%s. ZEROBAND_REPLACE=1 with "nccl" needs none of it', _compat.explain("like_nccl")
+            '%s. ZEROBAND_REPLACE=1 with "nccl" needs none of it', compat.explain("like_nccl")
         )
 
 
@@ -97,7 +96,8 @@ def _split_group(original: Function, *args: Any, **kwargs: Any) -> Any:
     asked = given.get("backend")
     if asked in ("gloo", "nccl"):
         given["backend"] = "cpu:gloo" if asked == "gloo" else "cuda:nccl"
-    groups, entry = c10d._world.pg_map, c10d._world.pg_map[parent]
+    groups = private.group_table()
+    entry = groups[parent]
     groups[parent] = (dist.get_backend_config(parent), entry[1])
     try:
         child = original(*call.args, **call.kwargs)

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zeroband_ext._log import log
+from zeroband_ext._config.log import log
 from zeroband_ext._stacks.megatron import slices_of
+from zeroband_ext._torch.patching import Function, wrap
 from zeroband_ext._training import record
 from zeroband_ext._training.record import Entry
 from zeroband_ext.dropin import optimizer_state, optimizers
 from zeroband_ext.dropin.after_import import after_import
-from zeroband_ext.dropin.patching import Function, wrap
 
 PACKAGE = "megatron.core.optimizer"
 GATHERED = "dp_zero_gather_scatter"  # The one sharded format that holds the gathered state.
@@ -53,15 +53,15 @@ def _without_outer_state(original: Function, optimizer: Any, *args: Any, **kwarg
 
 def _load_state_dict(original: Function, optimizer: Any, state_dict: Any) -> Any:
     sharded = state_dict.get("param_state_sharding_type", GATHERED) != GATHERED
-    if sharded and optimizer_state.presence_with_hook():
+    if sharded and optimizer_state.process_with_hook():
         log.info(optimizer_state.NO_OUTER_STATE)
     return _without_outer_state(original, optimizer, state_dict)
 
 
 def _sharded_state_dict(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     result = _without_outer_state(original, optimizer, *args, **kwargs)
-    presence = optimizer_state.presence_with_hook()
-    if presence and result.get("param_state_sharding_type") != GATHERED:
+    process = optimizer_state.process_with_hook()
+    if process and result.get("param_state_sharding_type") != GATHERED:
         _warn_of_format()
     return result
 
@@ -96,15 +96,15 @@ def _gather(
     return_on_all_ranks: bool = False,
 ) -> Any:
     state = original(optimizer, use_gloo_comm, empty_data, return_on_all_ranks)
-    presence = optimizer_state.presence_with_hook()
-    if presence is None or empty_data or return_on_all_ranks:  # The last two serve sharded formats.
+    process = optimizer_state.process_with_hook()
+    if process is None or empty_data or return_on_all_ranks:  # The last two serve sharded formats.
         return state
     group = optimizer.data_parallel_group_gloo if use_gloo_comm else optimizer.data_parallel_group
     masters = dict(slices_of(optimizer))
     for number, buffer in enumerate(optimizer.buffers):
         for position, parameter in enumerate(buffer.params):
             master = masters.get(parameter)
-            own = None if master is None else optimizer_state.entry_of(presence, master)
+            own = None if master is None else optimizer_state.entry_of(process, master)
             parts: Any = None if state is None else [None] * group.size()
             dist.gather_object(own, parts, dist.get_global_rank(group, 0), group)
             if parts := list(filter(None, parts or ())):
@@ -119,7 +119,7 @@ def _part(entry: Entry, span: Any) -> Entry:
 
 def _scatter(original: Function, optimizer: Any, state_dict: Any, **kwargs: Any) -> Any:
     result = original(optimizer, state_dict, **kwargs)
-    if (presence := optimizer_state.presence_with_hook()) is None:
+    if (process := optimizer_state.process_with_hook()) is None:
         return result
     group, masters = optimizer.data_parallel_group_gloo, dict(slices_of(optimizer))
     positions = {each: n for n, each in enumerate(optimizers.parameters_of(optimizer.optimizer))}
@@ -132,5 +132,5 @@ def _scatter(original: Function, optimizer: Any, state_dict: Any, **kwargs: Any)
             if whole[0] is not None and parameter in masters:
                 span = optimizer._get_model_param_range_map(parameter)["param"]
                 entries[positions[masters[parameter]]] = _part(whole[0], span)
-    optimizer_state.accept(presence, optimizer.optimizer, entries, has_inner=True)
+    optimizer_state.accept(process, optimizer.optimizer, entries, has_inner=True)
     return result

@@ -7,18 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from zeroband_ext import _compat, _process
+from zeroband_ext._session import process_state
+from zeroband_ext._torch import compat
+from zeroband_ext._torch.patching import Function
 from zeroband_ext._training.diloco import DiLoCoTrainer
-from zeroband_ext.dropin.patching import Function
 
 
 def install() -> None:
-    _compat.install("model_state", {"state_dict": _state_dict, "load_state_dict": _load_state_dict})
+    compat.install("model_state", {"state_dict": _state_dict, "load_state_dict": _load_state_dict})
 
 
 def _trainer() -> DiLoCoTrainer | None:
-    presence = _process.presence
-    trainer = presence.trainer if presence and not presence.ended else None
+    process = process_state.current
+    trainer = process.trainer if process and not process.ended else None
     return trainer if isinstance(trainer, DiLoCoTrainer) and trainer.joined else None
 
 

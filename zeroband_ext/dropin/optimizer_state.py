@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroband_ext import _process
-from zeroband_ext._log import log
+from zeroband_ext._config.log import log
+from zeroband_ext._model.local_parameters import local_of
+from zeroband_ext._session import process_state
+from zeroband_ext._torch.patching import Function, wrap
 from zeroband_ext._training import record
 from zeroband_ext._training.diloco import DiLoCoTrainer
-from zeroband_ext._training.holdings import local_of
 from zeroband_ext._training.record import Entry
 from zeroband_ext.dropin import optimizers
-from zeroband_ext.dropin.patching import Function, wrap
 
 # Plain Adam cannot load an entry that has only our keys, so such entries lie apart, under this.
 APART = "zeroband"
@@ -48,9 +48,9 @@ def _patch() -> None:
     optimizers.on_each(lambda each: wrap(type(each), "load_state_dict", _load_state_dict))
 
 
-def presence_with_hook() -> _process.Presence | None:
-    presence = _process.presence
-    return None if presence is None or presence.explicit else presence
+def process_with_hook() -> process_state.ProcessState | None:
+    process = process_state.current
+    return None if process is None or process.explicit else process
 
 
 def note_step(optimizer: Optimizer) -> None:
@@ -94,23 +94,25 @@ def left_alone(optimizer: Optimizer) -> Iterator[None]:
 
 def _state_dict(original: Function, optimizer: Optimizer) -> Any:
     result = original(optimizer)
-    presence = presence_with_hook()
-    if presence is None or optimizer in _left_alone or not isinstance(result.get("state"), dict):
+    process = process_with_hook()
+    if process is None or optimizer in _left_alone or not isinstance(result.get("state"), dict):
         return result
-    trainer, waiting = presence.trainer, loaded()
+    trainer, waiting = process.trainer, loaded()
     inline = isinstance(optimizer, torch.optim.SGD) or optimizer in _stateless
     keys = (key for group in result["param_groups"] for key in group["params"])
     parameters = zip(keys, optimizers.parameters_of(optimizer), strict=True)
     for position, (key, parameter) in enumerate(parameters):
         inner = result["state"].get(key)
-        if trainer is not None and parameter in trainer.holdings:
-            if not (inner or trainer.holdings[parameter].own().numel() or _is_sharded(parameter)):
+        if trainer is not None and parameter in trainer.local_parameters:
+            if not (
+                inner or trainer.local_parameters[parameter].own().numel() or _is_sharded(parameter)
+            ):
                 continue  # FSDP1 keeps no state on ranks that have none of a parameter.
             entry = trainer.entry(parameter)
         elif parameter in waiting:
             entry = waiting[parameter]
         elif (inner or (inline and parameter.requires_grad)) and _may_train(parameter, optimizer):
-            entry = record.template(parameter, presence.island.settings)
+            entry = record.template(parameter, process.session.settings)
             if not _is_ours(optimizer):  # Like the inner state, it may be filled in place.
                 _pending.setdefault(optimizer, {})[position] = entry
                 _templated.add(optimizer)
@@ -130,9 +132,9 @@ def _may_train(parameter: Tensor, optimizer: Optimizer) -> bool:
 
 def _is_ours(optimizer: Optimizer) -> bool:
     """True once the run trains any of its parameters."""
-    trainer = _process.presence.trainer if _process.presence else None
+    trainer = process_state.current.trainer if process_state.current else None
     held = optimizers.parameters_of(optimizer)
-    return trainer is not None and any(each in trainer.holdings for each in held)
+    return trainer is not None and any(each in trainer.local_parameters for each in held)
 
 
 def _is_sharded(parameter: Tensor) -> bool:
@@ -157,9 +159,9 @@ def split(state: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Entry]]:
 def _load_state_dict(
     original: Function, optimizer: Optimizer, state_dict: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    presence = _process.presence
+    process = process_state.current
     standard = isinstance(state_dict, Mapping) and {"state", "param_groups"} <= state_dict.keys()
-    if presence is None or optimizer in _left_alone or not standard:
+    if process is None or optimizer in _left_alone or not standard:
         return original(optimizer, state_dict, *args, **kwargs)
     inner, outer = split(state_dict["state"])
     outer.update(state_dict.get(APART, {}))
@@ -176,45 +178,48 @@ def _load_state_dict(
     if not entries and optimizer in _templated and not _is_ours(optimizer):
         # torchtitan hands back only the keys of the live state, but has loaded our templates too.
         entries = {at: e for at, e in _pending.get(optimizer, {}).items() if not _is_template(e)}
-    accept(presence, optimizer, entries, has_inner=bool(inner))
+    accept(process, optimizer, entries, has_inner=bool(inner))
     return result
 
 
 def accept(
-    presence: _process.Presence, optimizer: Optimizer, entries: dict[int, Entry], has_inner: bool
+    process: process_state.ProcessState,
+    optimizer: Optimizer,
+    entries: dict[int, Entry],
+    has_inner: bool,
 ) -> None:
     """Takes the outer state of a checkpoint, by the positions of the optimizer's parameters."""
     index = record.index_in(entries.values())
     if _is_ours(optimizer):
-        _note_late_load(presence, entries)
+        _note_late_load(process, entries)
         return
     _templated.discard(optimizer)
     _pending[optimizer] = entries
     _shown[optimizer] = list(optimizers.parameters_of(optimizer)) if entries else []
-    if index is not None and not presence.island.closed:
-        presence.island.claim_index(index)
+    if index is not None and not process.session.closed:
+        process.session.claim_index(index)
     elif has_inner and not entries:
         log.info(NO_OUTER_STATE)
 
 
-def entry_of(presence: _process.Presence, parameter: Tensor) -> Entry | None:
+def entry_of(process: process_state.ProcessState, parameter: Tensor) -> Entry | None:
     """For a stack that saves in a format of its own."""
-    if presence.trainer is not None and parameter in presence.trainer.holdings:
-        return presence.trainer.entry(parameter)
+    if process.trainer is not None and parameter in process.trainer.local_parameters:
+        return process.trainer.entry(parameter)
     return loaded().get(parameter)
 
 
-def _note_late_load(presence: _process.Presence, entries: dict[int, Entry]) -> None:
-    assert presence.trainer is not None
-    if isinstance(presence.trainer, DiLoCoTrainer):
-        presence.trainer.rewrites.optimizer_loaded()
+def _note_late_load(process: process_state.ProcessState, entries: dict[int, Entry]) -> None:
+    assert process.trainer is not None
+    if isinstance(process.trainer, DiLoCoTrainer):
+        process.trainer.rewrites.optimizer_loaded()
     try:
         saved = next(
             filter(None, (record.decode(e[record.HEADER]) for e in entries.values())), None
         )
     except record.StaleError:
         saved = None
-    if saved is not None and saved.id != presence.trainer.lineage["id"]:
+    if saved is not None and saved.id != process.trainer.state_version["id"]:
         log.warning(
             "the outer state of round %d was loaded after training began, and is not used; to "
             "roll a run back, restart it with a new ZEROBAND_RUN",

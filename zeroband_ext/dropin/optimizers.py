@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroband_ext._training.models import live_instances
-from zeroband_ext.dropin.patching import Function, wrap
+from zeroband_ext._model.models import live_instances
+from zeroband_ext._torch.patching import Function, wrap
 
 # With its list of groups: DeepSpeed shows an optimizer one group at a time, in a list of its own.
 _made: "weakref.WeakKeyDictionary[Optimizer, list[Any]]" = weakref.WeakKeyDictionary()

@@ -3,14 +3,14 @@
 import functools
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
-from zeroband_ext._process import Presence
+from zeroband_ext._session.process_state import ProcessState
+from zeroband_ext._torch import private
 from zeroband_ext.dropin import calls, modules, optimizer_state, optimizers, uncounted, uneven
 from zeroband_ext.dropin.diloco_hook import DiLoCoHook
 from zeroband_ext.dropin.gradient_hook import GradientHook
@@ -19,12 +19,12 @@ from zeroband_ext.dropin.hook import Arguments, Hook
 _hook: Hook[Any] | None = None
 
 
-def install(presence: Presence) -> None:
+def install(process: ProcessState) -> None:
     global _hook
     _register()
-    diloco = presence.island.settings.mode == "diloco"
-    hook = _hook = DiLoCoHook(presence) if diloco else GradientHook(presence)
-    watch = uncounted.install(presence, hook)
+    diloco = process.session.settings.mode == "diloco"
+    hook = _hook = DiLoCoHook(process) if diloco else GradientHook(process)
+    watch = uncounted.install(process, hook)
     uneven.install(_active)
     modules.install()
 
@@ -32,7 +32,7 @@ def install(presence: Presence) -> None:
         hook.review()
         watch.review()
 
-    presence.start, presence.review = hook.start_now, review
+    process.start, process.review = hook.start_now, review
 
 
 @functools.cache
@@ -44,23 +44,23 @@ def _register() -> None:
 
 
 def _active() -> Hook[Any] | None:
-    return _hook if _hook and not (_hook.presence.explicit or _hook.presence.ended) else None
+    return _hook if _hook and not (_hook.process.explicit or _hook.process.ended) else None
 
 
 def _go_first(optimizer: Optimizer) -> None:
     """An optimizer's own hooks run before global ones, and must see the weights after a round."""
-    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks = private.step_post_hooks(optimizer)
     if hooks and next(iter(hooks.values())) is not _after_own_step:
         ours = next((key for key, each in hooks.items() if each is _after_own_step), None)
         key = optimizer.register_step_post_hook(_after_own_step).id if ours is None else ours
         hooks.move_to_end(key, last=False)
 
 
-@torch._disable_dynamo
+@private.disable_dynamo
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
     if (hook := _active()) is None:
         return None
-    if not hook.presence.island.in_this_process:
+    if not hook.process.session.in_this_process:
         raise RuntimeError(
             "optimizer.step() was called in a forked child, which has no part in the run. Train in "
             "the process that called init_process_group, or make each worker a rank of its own"
@@ -85,11 +85,11 @@ def _finish_step(optimizer: Optimizer) -> None:
             hook.after(optimizer)
 
 
-@torch._disable_dynamo
+@private.disable_dynamo
 def _after_own_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     _finish_step(optimizer)
 
 
-@torch._disable_dynamo
+@private.disable_dynamo
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     _finish_step(optimizer)

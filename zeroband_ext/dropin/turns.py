@@ -67,7 +67,7 @@ class Turns:
         turn = kinds.get(ids)
         if turn is None:
             if not any(each.ids for each in kinds.values()):
-                kinds.clear()  # The tensors that a guest had before are not kept alive.
+                kinds.clear()  # The tensors that an extra optimizer had before are not kept alive.
             turn = kinds[ids] = Turn(self.key_of(optimizer), list(shown), keeps_no_copy(optimizer))
         self._latest[optimizer] = turn
         return turn
@@ -86,10 +86,15 @@ def sort(turn: Turn, trainer: Trainer) -> None:
             trainer.revisions.resurvey()
     known, local = trainer.structure.trainable, trainer.changes.local
     own = [each for each in turn.tensors if each in known]
-    stale = {each for each in own if each in trainer.holdings and trainer.holdings[each].resized}
+    stale = {
+        each
+        for each in own
+        if each in trainer.local_parameters and trainer.local_parameters[each].resized
+    }
     turn.ids, turn.version = frozenset(map(id, own)), trainer.version
     turn.unshared = [
         each
         for each in own
-        if (each not in trainer.holdings or each in stale) and not known[each].names <= local
+        if (each not in trainer.local_parameters or each in stale)
+        and not known[each].names <= local
     ]

@@ -8,14 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from zeroband_ext import _compat
-from zeroband_ext._log import log
-from zeroband_ext._process import Presence
-from zeroband_ext._training import models, samples
-from zeroband_ext._training.holdings import local_of
-from zeroband_ext.dropin import calls
+from zeroband_ext._config.log import log
+from zeroband_ext._model import models, samples
+from zeroband_ext._model.local_parameters import local_of
+from zeroband_ext._session.process_state import ProcessState
+from zeroband_ext._torch import compat, private
+from zeroband_ext._torch.patching import Function
 from zeroband_ext.dropin.hook import Hook
-from zeroband_ext.dropin.patching import Function
 
 FEWEST_PASSES = 4
 PASSES_IF_TIMED = 30
@@ -30,10 +29,10 @@ USE_THE_CLASS = (
 
 
 class Watch:
-    def __init__(self, presence: Presence, hook: Hook[Any]) -> None:
-        self._presence, self._hook = presence, hook
+    def __init__(self, process: ProcessState, hook: Hook[Any]) -> None:
+        self.process, self._hook = process, hook
         self._interval = max(
-            presence.island.settings.sync_every.steps or PASSES_IF_TIMED, FEWEST_PASSES
+            process.session.settings.sync_every.steps or PASSES_IF_TIMED, FEWEST_PASSES
         )
         self._steps: tuple[int, int] = (0, 0)
         self._passes = 0
@@ -41,7 +40,7 @@ class Watch:
         self._sample: dict[tuple[int, str], Tensor] = {}
 
     def after_backward(self) -> None:
-        presence, hook, trainer = self._presence, self._hook, self._presence.trainer
+        process, hook, trainer = self.process, self._hook, self.process.trainer
         hook.backward_passes += 1
         if trainer is not None:
             trainer.coverage.see_gradients()
@@ -53,11 +52,7 @@ class Watch:
             self._steps, self._passes, self._sample = steps, 0, {}
         self._passes += 1
         # A script that calls global_group() may well average its gradients itself.
-        if (
-            self._passes % self._interval
-            or presence.caller
-            or (trainer and trainer.ending.finished)
-        ):
+        if self._passes % self._interval or process.caller or (trainer and trainer.ending.finished):
             return
         before, self._sample = self._sample, self._take()
         # FSDP frees a parameter's memory between uses, which reads as zeros.
@@ -66,13 +61,13 @@ class Watch:
         if before:
             self._interval *= 2
         if (key := next(moved, None)) is not None:
-            remedy = "Call the DiLoCo's step() after each" if presence.explicit else USE_THE_CLASS
-            presence.island.fault(UNCOUNTED.format(name=key[1], passes=self._passes, remedy=remedy))
+            remedy = "Call the DiLoCo's step() after each" if process.explicit else USE_THE_CLASS
+            process.session.fault(UNCOUNTED.format(name=key[1], passes=self._passes, remedy=remedy))
 
     def _take(self) -> dict[tuple[int, str], Tensor]:
-        trainer = self._presence.trainer
+        trainer = self.process.trainer
         roots = trainer.structure.modules if trainer else []
-        if not roots or not self._presence.explicit:  # It may be another model that moves.
+        if not roots or not self.process.explicit:  # It may be another model that moves.
             roots = models.outermost(models.live_instances(nn.Module))
         named = {
             (id(parameter), name): local_of(parameter)
@@ -84,9 +79,9 @@ class Watch:
 
     def review(self) -> None:
         """At exit, for a loop that made no call of `backward` either."""
-        presence = self._presence
+        process = self.process
         failed = self._hook.stepping is not None  # With its own error.
-        if presence.trainer is not None or presence.caller is not None or failed:
+        if process.trainer is not None or process.caller is not None or failed:
             return
         roots = models.outermost(models.live_instances(nn.Module, collect=False))
         if self._hook.backward_passes or any(map(models.names_in, roots)):
@@ -98,15 +93,15 @@ class Watch:
 _watch: Watch | None = None
 
 
-def install(presence: Presence, hook: Hook[Any]) -> Watch:
+def install(process: ProcessState, hook: Hook[Any]) -> Watch:
     global _watch
-    _watch = Watch(presence, hook)
-    _compat.install("backward", {"backward": _backward})
+    _watch = Watch(process, hook)
+    compat.install("backward", {"backward": _backward})
     return _watch
 
 
 def _backward(original: Function, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    if _watch is not None and not _watch._presence.ended and calls.backward_pass() is None:
+    if _watch is not None and not _watch.process.ended and private.backward_pass() is None:
         _watch.after_backward()
     return result

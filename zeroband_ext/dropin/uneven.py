@@ -9,51 +9,51 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zeroband_ext import _compat
+from zeroband_ext._torch import compat
+from zeroband_ext._torch.patching import Function
 from zeroband_ext._training.diloco import DiLoCoTrainer
 from zeroband_ext.dropin.hook import Hook
-from zeroband_ext.dropin.patching import Function
 
 _active: Callable[[], Hook[Any] | None]
 # torch's count of the ranks that take the current step, and how many there are.
-_attendance: tuple[Any, int] | None = None
+_active_ranks: tuple[Any, int] | None = None
 
 
 def install(active: Callable[[], Hook[Any] | None]) -> None:
     global _active
     _active = active
-    _compat.install(
+    compat.install(
         "uneven_inputs",
         {"notify_join_context": _notify, "__exit__": _exit},
-        {f"{_compat.JOIN}.__enter__": None},
+        {f"{compat.JOIN}.__enter__": None},
     )
 
 
 def _notify(original: Function, joinable: Any) -> Any:
-    global _attendance
+    global _active_ranks
     work = original(joinable)
     if work is not None:
-        _attendance = work, dist.get_world_size(joinable.join_process_group)
+        _active_ranks = work, dist.get_world_size(joinable.join_process_group)
     return work
 
 
 def before_step(hook: Hook[Any]) -> None:
-    global _attendance
-    if _attendance is not None:
-        (work, size), _attendance = _attendance, None
+    global _active_ranks
+    if _active_ranks is not None:
+        (work, size), _active_ranks = _active_ranks, None
         if hook.uneven_steps is None and work.get_future().wait()[0].item() < size:
             hook.uneven_steps = 0
 
 
 def _exit(original: Function, join: Any, kind: Any, *args: Any) -> Any:
-    global _attendance
-    hook, _attendance = _active(), None
+    global _active_ranks
+    hook, _active_ranks = _active(), None
     steps = hook.uneven_steps if hook else None
     if hook is not None:
         hook.uneven_steps = None
     result = original(join, kind, *args)
     if hook is not None and kind is None and isinstance(trainer := hook.trainer, DiLoCoTrainer):
-        if most := hook.presence.island.ranks.agree("the end of join()", lambda: steps or 0, max):
+        if most := hook.process.session.ranks.agree("the end of join()", lambda: steps or 0, max):
             trainer.step(most)
         trainer.rewrites.accept()
     return result

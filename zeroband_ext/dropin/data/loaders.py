@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from zeroband_ext import _compat, _data_plan, _process
-from zeroband_ext.dropin.patching import Function, wrap
+from zeroband_ext._session import data_plan, process_state
+from zeroband_ext._torch import compat, private
+from zeroband_ext._torch.patching import Function, wrap
 
 # A stream inside the script's own data set, inside Accelerate's.
 WRAPPER_DEPTH = 3
@@ -22,7 +23,7 @@ TRAINED_ON = "_zeroband_trained_on"
 
 def install() -> None:
     guards = {"torch.utils.data:DataLoader.__iter__": _needs_patch}
-    _compat.install("loaders", {"__init__": _begin_epoch}, guards)
+    compat.install("loaders", {"__init__": _begin_epoch}, guards)
 
 
 def patch_trainer(module: ModuleType) -> None:
@@ -43,10 +44,10 @@ def _get_train_dataloader(original: Function, *args: Any, **kwargs: Any) -> Any:
 def _begin_epoch(original: Function, iterator: Any, loader: Any) -> None:
     """Runs before any worker has started."""
     original(iterator, loader)
-    if _process.presence is None:
+    if process_state.current is None:
         return
-    plan = _data_plan.current()
-    iterator._base_seed = plan.seed(iterator._base_seed)
+    plan = data_plan.current()
+    private.reseed_workers(iterator, plan.seed)
     if plan.islands == 1 and not plan.part:
         return
     for stream in _streams_in(loader.dataset):
@@ -79,8 +80,6 @@ def _looks_trained_on(stream: Any) -> bool:
     modes = {
         module.training
         for module in modules
-        if any(
-            p is not None and p.requires_grad for p in vars(module).get("_parameters", {}).values()
-        )
+        if any(p is not None and p.requires_grad for p in private.own_parameters(module).values())
     }
     return modes != {False}

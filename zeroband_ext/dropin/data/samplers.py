@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from zeroband_ext import _compat, _data_plan
-from zeroband_ext._data_plan import DataPlan
-from zeroband_ext.dropin.patching import MARK, Function, wrap
+from zeroband_ext._session import data_plan
+from zeroband_ext._session.data_plan import DataPlan
+from zeroband_ext._torch import compat, private
+from zeroband_ext._torch.patching import MARK, Function, wrap
 
 # So many of the script's own draws seed the island's order.
 SEEDING_DRAWS = 32
@@ -32,7 +33,7 @@ def install() -> None:
         ("DistributedSampler", _iterate_distributed, _length_distributed),
     ]:
         guards = {f"torch.utils.data:{name}.__init__": None}
-        _compat.install(name, {"__iter__": iterate, "__len__": length}, guards)
+        compat.install(name, {"__iter__": iterate, "__len__": length}, guards)
 
 
 def patch_torchdata(module: ModuleType) -> None:
@@ -57,7 +58,7 @@ def _can_shard(kind: type) -> bool:
 
 
 def _plan_for(sampler: Any) -> DataPlan:
-    plan = _data_plan.current()
+    plan = data_plan.current()
     if plan.part and not (_can_shard(type(sampler)) and getattr(sampler, "shuffle", True)):
         return plan._replace(part=None)
     return plan
@@ -74,7 +75,7 @@ def _wrapping(rows: Sequence[int]) -> Callable[[int], int]:
 
 def _narrow_random(twin: Any, plan: DataPlan) -> Callable[[int], int]:
     size = len(twin.data_source)
-    twin._num_samples = plan.length(twin.num_samples)
+    private.set_num_samples(twin, plan.length(twin.num_samples))
     twin.data_source = range(plan.length(size))
     return _wrapping(plan.rows(size))
 
@@ -164,7 +165,7 @@ class _Rotated:
 
     def __next__(self) -> int:
         if self._offset is None:
-            self._offset = _data_plan.current().offset(self._size)
+            self._offset = data_plan.current().offset(self._size)
         return self._row((next(self._draws) + self._offset) % self._size)
 
     def state_dict(self) -> Any:

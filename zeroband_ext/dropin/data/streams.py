@@ -11,9 +11,9 @@ from typing import Any
 
 from datasets import iterable_dataset as hf  # type: ignore[import-untyped, import-not-found]
 
-from zeroband_ext._data_plan import DataPlan
-from zeroband_ext._log import log
-from zeroband_ext._values import Part
+from zeroband_ext._config.log import log
+from zeroband_ext._config.values import Part
+from zeroband_ext._session.data_plan import DataPlan
 
 # In a saved state: how many parts of the epoch have been read to their end.
 PARTS_READ = "zeroband_parts_read"

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from zeroband_ext import _data_plan
-from zeroband_ext.dropin.patching import Function, wrap
+from zeroband_ext._session import data_plan
+from zeroband_ext._torch.patching import Function, wrap
 
 PACKAGE = "torchtitan.components.data"
 
@@ -22,8 +22,8 @@ def patch(module: ModuleType) -> None:
     wrap(sources.HuggingFaceStreamingSource, "build_iter_dataset", _build_stream)
 
 
-def _plan() -> _data_plan.DataPlan:
-    return _data_plan.current() if torch.is_grad_enabled() else _data_plan.DataPlan()
+def _plan() -> data_plan.DataPlan:
+    return data_plan.current() if torch.is_grad_enabled() else data_plan.DataPlan()
 
 
 def _build(original: Function, loader: Any, *args: Any, **kwargs: Any) -> None:

@@ -6,16 +6,16 @@ and `files` watches torch.save.
 
 import importlib
 
-from zeroband_ext import _compat
+from zeroband_ext._torch import compat
 
 
 def install_for_any_job() -> None:
     """An export or an evaluation has no island. Folders that no island has saved to are left be."""
-    importlib.import_module(_compat.DCP)  # First, because its first import calls this function.
+    importlib.import_module(compat.DCP)  # First, because its first import calls this function.
     from zeroband_ext.dropin.folders import loading, saving
 
-    reader, writer = (f"{_compat.DCP}:FileSystem{name}" for name in ("Reader", "Writer"))
-    _compat.install(
+    reader, writer = (f"{compat.DCP}:FileSystem{name}" for name in ("Reader", "Writer"))
+    compat.install(
         "folder_loads",
         {
             "read_metadata": loading.read_metadata,
@@ -25,15 +25,15 @@ def install_for_any_job() -> None:
         },
         {f"{reader}.set_up_storage_reader": None},
     )
-    _compat.install(
+    compat.install(
         "safetensors_loads",
         {"read_metadata": loading.read_safetensors_metadata, "read_data": loading.read_data},
-        {f"{_compat.DCP}:HuggingFaceStorageReader.set_up_storage_reader": None},
+        {f"{compat.DCP}:HuggingFaceStorageReader.set_up_storage_reader": None},
     )
-    _compat.install(
+    compat.install(
         "folder_saves", {"_save_state_dict": saving.save}, {f"{writer}.prepare_local_plan": None}
     )
-    _compat.install(
+    compat.install(
         "process_saves",
         {"execute_save": saving.save_in_a_process},
         {f"{writer}.__reduce_ex__": None},  # A writer is pickled on its way to the process.

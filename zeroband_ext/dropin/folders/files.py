@@ -7,10 +7,11 @@ import os
 import time
 from typing import Any
 
-from zeroband_ext import _compat, _process
-from zeroband_ext._log import log
+from zeroband_ext._config.log import log
+from zeroband_ext._session import process_state
+from zeroband_ext._torch import compat
+from zeroband_ext._torch.patching import Function
 from zeroband_ext.dropin.folders import sharing
-from zeroband_ext.dropin.patching import Function
 
 SHARED_FILE = """this island saves to the path %s, which another process has also written during
   this run. If that is another island, they overwrite each other's checkpoints.
@@ -26,8 +27,8 @@ _began_ns = 0
 def install() -> None:
     global _began_ns
     _began_ns = time.time_ns()
-    if not _compat.install("file_saves", {"__init__": _open, "__exit__": _close}):
-        log.warning("%s", _compat.explain("file_saves"))
+    if not compat.install("file_saves", {"__init__": _open, "__exit__": _close}):
+        log.warning("%s", compat.explain("file_saves"))
 
 
 def _stamp(path: str) -> Stamp | None:
@@ -39,7 +40,7 @@ def _stamp(path: str) -> Stamp | None:
 
 
 def _is_watched() -> bool:
-    return _process.presence is not None and sharing.speaks_for(_process.presence.island)
+    return process_state.current is not None and sharing.speaks_for(process_state.current.session)
 
 
 def _warning(path: str) -> str | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from zeroband_ext.dropin.folders.claims import Claim
 
 if TYPE_CHECKING:
-    from zeroband_ext._island import Island
+    from zeroband_ext._session.session import Session
 
 # An island that is given no name makes one up at each launch, after its host or its job.
 HOST_NAME = r".*-[0-9a-f]{6}"
@@ -22,10 +22,12 @@ class Identity:
     live: frozenset[str] = frozenset()
 
     @staticmethod
-    def of(island: "Island") -> "Identity":
-        live = frozenset(place["name"] for place in island.places())  # It also updates the index.
-        unnamed = not island.settings.island or bool(re.fullmatch(JOB_NAME, island.name))
-        return Identity(island.name, island.index, unnamed, live)
+    def of(session: "Session") -> "Identity":
+        live = frozenset(
+            island["name"] for island in session.islands()
+        )  # It also updates the index.
+        unnamed = not session.settings.island or bool(re.fullmatch(JOB_NAME, session.name))
+        return Identity(session.name, session.index, unnamed, live)
 
     def owns(self, claim: Claim) -> bool:
         """An unnamed island knows its earlier self by the index, which comes round again."""

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
-from zeroband_ext import _process, _settings
-from zeroband_ext._log import log, printable
+from zeroband_ext._config import settings as _settings
+from zeroband_ext._config.log import log, printable
+from zeroband_ext._session import process_state
+from zeroband_ext._torch.patching import Function
 from zeroband_ext.dropin.folders import claims
 from zeroband_ext.dropin.folders.claims import COPY_FOLDER, METADATA, Checkpoint, Contents, Folder
 from zeroband_ext.dropin.folders.identity import Identity
-from zeroband_ext.dropin.patching import Function
 
 SOURCE = "_zeroband_source"  # An attribute that a reader gains.
 
@@ -29,8 +30,8 @@ class Choice(NamedTuple):
 
 
 def _identity() -> Identity | None:
-    if _process.presence is not None:
-        return Identity.of(_process.presence.island)
+    if process_state.current is not None:
+        return Identity.of(process_state.current.session)
     with contextlib.suppress(ValueError):  # A script may load before init_process_group.
         if name := _settings.from_environment("island"):
             return Identity(name)
@@ -40,7 +41,7 @@ def _identity() -> Identity | None:
 def _described(checkpoint: Checkpoint) -> str:
     claim = checkpoint.claim
     step = f" from step {claim.progress[-1]}" if any(claim.progress) else ""
-    return printable(f"that of {claim.island or 'an unknown island'}{step}")
+    return printable(f"that of {claim.island or 'an unknown session'}{step}")
 
 
 def _choose(folder: Folder, contents: Contents) -> Checkpoint | None:

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch.distributed import checkpoint as dcp
 
-from zeroband_ext import _process
-from zeroband_ext._torch_names import find
+from zeroband_ext._session import process_state
+from zeroband_ext._torch.names import find
+from zeroband_ext._torch.patching import Function
 from zeroband_ext.dropin.folders import claims, sharing
 from zeroband_ext.dropin.folders.claims import COPY_FOLDER, METADATA, Claim, Folder
 from zeroband_ext.dropin.folders.identity import Identity
-from zeroband_ext.dropin.patching import Function
 
 
 def _is_safetensors(writer: Any) -> bool:
@@ -156,33 +156,33 @@ def _keep_a_copy(folder: Folder, root_metadata: bytes) -> None:
 
 def _for_this_island(writer: Any) -> IslandWriter | None:
     """None if the writer is to be left as it is."""
-    presence = _process.presence
-    if presence is None or isinstance(writer, IslandWriter):
+    process = process_state.current
+    if process is None or isinstance(writer, IslandWriter):
         return None
-    island, folder = presence.island, None
+    session, folder = process.session, None
     if isinstance(writer, dcp.FileSystemWriter):
         path = getattr(writer, "consolidated_output_path", None) or writer.path
         name = claims.SAFETENSORS_CLAIM if _is_safetensors(writer) else claims.CLAIM
         folder = Folder.of(writer, path, name)
     if folder is None:
-        sharing.warn_of_an_unknown_writer(island, writer)
+        sharing.warn_of_an_unknown_writer(session, writer)
         return None
     from zeroband_ext._api import status  # It loads the core, which other jobs do not need.
 
     now = status()
     # Until it has joined, an island's weights have none of the run's progress.
-    joined = presence.trainer is not None and presence.trainer.joined
+    joined = process.trainer is not None and process.trainer.joined
     claim = Claim(
-        island=island.name,
-        index=island.index,
+        island=session.name,
+        index=session.index,
         state=claims.CLAIMED,
         folder=folder.name,
         progress=[now.round, now.global_step] if joined else [0, 0],
-        island_id=island.id,
-        live_ids=[place["id"] for place in island.places()],
+        island_id=session.id,
+        live_ids=[island["id"] for island in session.islands()],
     )
-    sharing.watch_folder(island, folder)
-    return IslandWriter(writer, folder, Identity.of(island), claim)
+    sharing.watch_folder(session, folder)
+    return IslandWriter(writer, folder, Identity.of(session), claim)
 
 
 def save(original: Function, state_dict: Any, storage_writer: Any, *args: Any, **kw: Any) -> Any:
@@ -197,7 +197,7 @@ def save(original: Function, state_dict: Any, storage_writer: Any, *args: Any, *
 
 def save_in_a_process(original: Function, *args: Any, **kwargs: Any) -> Any:
     """The process that will do the writing knows nothing of the island."""
-    if _process.presence is None:
+    if process_state.current is None:
         return original(*args, **kwargs)
     set_up = find(f"{dcp.__name__}._storage_utils:_storage_setup")
     try:

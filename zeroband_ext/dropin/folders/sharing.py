@@ -12,12 +12,12 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from zeroband_ext._log import log, printable
+from zeroband_ext._config.log import log, printable
 from zeroband_ext.dropin.folders.claims import Folder
 from zeroband_ext.dropin.folders.identity import Identity
 
 if TYPE_CHECKING:
-    from zeroband_ext._island import Island
+    from zeroband_ext._session.session import Session
 
 WATCHED_PATHS = 4
 NEIGHBOURS = 8
@@ -94,8 +94,8 @@ def _start() -> None:
     os.register_at_fork(after_in_child=_checks.clear)
 
 
-def speaks_for(island: "Island") -> bool:
-    return island.ranks.rank == 0 and island.in_this_process
+def speaks_for(session: "Session") -> bool:
+    return session.ranks.rank == 0 and session.in_this_process
 
 
 def watch(kind: str, path: str, check: Check) -> None:
@@ -111,29 +111,29 @@ def watch(kind: str, path: str, check: Check) -> None:
     _saved.set()
 
 
-def _other_savers(island: "Island", folder: Folder) -> set[str]:
-    identity = Identity.of(island)
+def _other_savers(session: "Session", folder: Folder) -> set[str]:
+    identity = Identity.of(session)
     found = list(folder.claims().values())
     # A script that saves to "tmp" and then renames it has moved the other's claim next door.
     for neighbour in folder.neighbours(NEIGHBOURS):
         claim = neighbour.claim_in("")
-        if claim and claim.folder == folder.name and island.has_met(claim.island or ""):
+        if claim and claim.folder == folder.name and session.has_met(claim.island or ""):
             found.append(claim)
     return {claim.island for claim in found if claim.island and not identity.owns(claim)}
 
 
-def watch_folder(island: "Island", folder: Folder) -> None:
+def watch_folder(session: "Session", folder: Folder) -> None:
     text = SHARED_SAFETENSORS if folder.is_safetensors else SHARED_FOLDER
 
     def check() -> str | None:
-        others = printable(", ".join(sorted(_other_savers(island, folder))))
+        others = printable(", ".join(sorted(_other_savers(session, folder))))
         return text % (folder.path, others, REMEDY) if others else None
 
-    if speaks_for(island):
+    if speaks_for(session):
         watch(text, folder.path, check)
         look()
 
 
-def warn_of_an_unknown_writer(island: "Island", writer: Any) -> None:
-    if speaks_for(island) and len(island.places()) > 1:
+def warn_of_an_unknown_writer(session: "Session", writer: Any) -> None:
+    if speaks_for(session) and len(session.islands()) > 1:
         warn_once(UNKNOWN_WRITER, UNKNOWN_WRITER % (type(writer).__name__, REMEDY))

@@ -6,8 +6,8 @@ import os
 import socket
 from pathlib import Path
 
-from zeroband_ext._settings import DIALS_OUT_ONLY, Settings
-from zeroband_ext._values import Address
+from zeroband_ext._config.settings import DIALS_OUT_ONLY, Settings
+from zeroband_ext._config.values import Address
 
 EVERYWHERE = ""
 LOOPBACK = "127.0.0.1"
@@ -103,7 +103,7 @@ def _listen_at_seed(settings: Settings) -> socket.socket | None:
     return None
 
 
-class Doors:
+class Listeners:
     """A rank's listening sockets. Ranks on one machine take consecutive ports."""
 
     def __init__(self, settings: Settings, position: int, leads: bool, spread: bool) -> None:

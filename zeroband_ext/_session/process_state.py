@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zeroband_ext._island import Island
+    from zeroband_ext._session.session import Session
     from zeroband_ext._training.trainer import Trainer
 
 
 @dataclass
-class Presence:
-    island: "Island"
+class ProcessState:
+    session: "Session"
     trainer: "Trainer | None" = None
     explicit: bool = False  # The trainer belongs to a DiLoCo object, not to the optimizer hook.
     # Joins the run with the optimizers that exist, unless that has been done. True if it had not.
@@ -22,7 +22,7 @@ class Presence:
     ended: bool = False  # By the script. An island that has failed goes on raising at each round.
 
     def close(self) -> None:
-        if self.ended or not self.island.in_this_process:
+        if self.ended or not self.session.in_this_process:
             return
         self.ended = True
         trainer = self.trainer
@@ -32,9 +32,9 @@ class Presence:
                 and trainer.ending.finished
                 and trainer.settings.mode == "diloco"
             ):
-                self.island.hand_over_final_model()
+                self.session.hand_over_final_model()
         finally:
-            self.island.close()
+            self.session.close()
         if self.caller is not None:
             self.caller.close()
         if trainer is not None:
@@ -44,8 +44,8 @@ class Presence:
 
 
 # None unless the latest default process group was a zeroband one with a coordinator.
-presence: Presence | None = None
+current: ProcessState | None = None
 
 
-def live() -> Presence | None:
-    return presence if presence is not None and not presence.island.closed else None
+def live() -> ProcessState | None:
+    return current if current is not None and not current.session.closed else None

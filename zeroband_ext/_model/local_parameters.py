@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zeroband_ext._torch import fsdp, private
+
 Extents = tuple[int, ...]
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
 @dataclass(frozen=True)
-class Piece:
+class Shard:
     name: str
     shape: Extents
     offset: Extents
@@ -25,7 +27,7 @@ class Piece:
     def count(self) -> int:
         return math.prod(self.size)
 
-    def alone(self) -> "Piece":
+    def alone(self) -> "Shard":
         """As it lies in a tensor of just its own values."""
         return replace(self, start=0)
 
@@ -59,7 +61,7 @@ def local_of(tensor: Any) -> Tensor:
     """This rank's values, without any wrapper that holds them as they are."""
     local: Tensor = tensor
     if type(tensor) not in PLAIN and is_dtensor(tensor):
-        local = tensor._local_tensor
+        local = private.local_tensor(tensor)
     if type(local) in PLAIN:
         return local.data  # Its own version counter: the script's shows only the script's writes.
     if not is_wrapper(local):
@@ -88,10 +90,10 @@ def has_memory(local: Tensor) -> bool:
 
 
 @dataclass(eq=False)
-class Holding:
+class LocalParameter:
     parameter: Tensor  # As an optimizer or a module holds it.
     name: str
-    pieces: list[Piece]
+    shards: list[Shard]
     # Ranks that are known to hold the same global tensor, as replicas or as its other shards.
     partners: list[int] = field(default_factory=list)
     # Ranks that tensor parallelism leaves with copies of it, unless their values say otherwise.
@@ -106,7 +108,7 @@ class Holding:
 
     @property
     def names(self) -> set[str]:
-        return {self.name, *(piece.name for piece in self.pieces)}
+        return {self.name, *(shard.name for shard in self.shards)}
 
     def own(self) -> Tensor:
         """The values of `parameter` on this rank."""
@@ -127,7 +129,7 @@ class Holding:
 
     @property
     def whole(self) -> bool:
-        return all(piece.size == piece.shape for piece in self.pieces)
+        return all(shard.size == shard.shape for shard in self.shards)
 
     @property
     def model_dtype(self) -> torch.dtype:
@@ -136,15 +138,14 @@ class Holding:
 
 
 @dataclass(eq=False)
-class FlatHolding(Holding):
+class FlatLocalParameter(LocalParameter):
     """Under FSDP1 a parameter's data may be a gathered copy, so its shard is used instead."""
 
     flat: Any = None
     span: slice = field(default_factory=lambda: slice(None))
 
     def own(self) -> Tensor:
-        shard: Tensor = getattr(self.flat, "_local_shard", self.flat)
-        return shard.data[self.span]
+        return fsdp.local_shard(self.flat).data[self.span]
 
     @property
     def resized(self) -> bool:
@@ -156,7 +157,7 @@ class FlatHolding(Holding):
 
 
 @dataclass(eq=False)
-class EncodedHolding(Holding):
+class EncodedLocalParameter(LocalParameter):
     """A wrapper subclass that is read and written only through its own operators."""
 
     def own(self) -> Tensor:
@@ -194,14 +195,14 @@ def boxes_of(shape: Sequence[int], begin: int, end: int) -> Iterator[tuple[Exten
             begin = index * row + stop
 
 
-def pieces_of(name: str, shape: Extents, begin: int, count: int, start: int) -> Iterator[Piece]:
+def shards_of(name: str, shape: Extents, begin: int, count: int, start: int) -> Iterator[Shard]:
     """For `count` values of a flattened tensor from `begin`, which lie locally from `start`."""
     for offset, size in boxes_of(shape, begin, begin + count):
-        yield Piece(name, shape, offset, size, start)
+        yield Shard(name, shape, offset, size, start)
         start += math.prod(size)
 
 
-def holding_of(parameter: Any, name: str) -> Holding:
+def local_parameter_of(parameter: Any, name: str) -> LocalParameter:
     shape = tuple(parameter.shape) or (1,)
     offset, size, partners = (0,) * len(shape), shape, []
     if is_dtensor(parameter):
@@ -212,31 +213,26 @@ def holding_of(parameter: Any, name: str) -> Holding:
         if mesh.get_coordinate() is None:
             size = (0,)
         elif parameter.ndim > 0:
-            chunk = parameter.__create_chunk_list__()[0]
-            offset, size = tuple(chunk.offsets), tuple(chunk.sizes)
-    piece = Piece(name, shape, offset, size, 0)
-    kind = EncodedHolding if is_encoded(local_of(parameter)) else Holding
-    return kind(parameter, name, [piece] if piece.count else [], partners)
+            offset, size = private.local_box(parameter)
+    shard = Shard(name, shape, offset, size, 0)
+    kind = EncodedLocalParameter if is_encoded(local_of(parameter)) else LocalParameter
+    return kind(parameter, name, [shard] if shard.count else [], partners)
 
 
-def flat_holdings(fsdp: Any, names: Sequence[str]) -> Iterator[Holding]:
+def flat_local_parameters(unit: Any, names: Sequence[str]) -> Iterator[LocalParameter]:
     """For one FSDP1 unit, whose original parameters have these names."""
-    flat = fsdp._handle.flat_param
-    groups = filter(None, (fsdp.process_group, getattr(fsdp, "_inter_node_pg", None)))
-    partners = [min(torch.distributed.get_process_group_ranks(group)) for group in groups]
+    flat, originals = fsdp.flat_parameter(unit), fsdp.originals_of(unit)
+    partners = [min(torch.distributed.get_process_group_ranks(g)) for g in fsdp.groups_of(unit)]
 
-    def pieces_in(index: int, start: int) -> Iterator[Piece]:
-        info, shape = flat._shard_param_infos[index], tuple(flat._shapes[index]) or (1,)
-        if info.in_shard:
-            begin = info.intra_param_start_idx
-            yield from pieces_of(names[index], shape, begin, info.numel_in_shard, start)
+    def shards_in(name: str, original: fsdp.Original, start: int) -> list[Shard]:
+        return list(shards_of(name, original.shape or (1,), original.begin, original.numel, start))
 
-    starts = [info.offset_in_shard or 0 for info in flat._shard_param_infos]
-    if flat._params is None:
-        pieces = [piece for index, start in enumerate(starts) for piece in pieces_in(index, start)]
-        yield FlatHolding(flat, names[0], pieces, partners, flat=flat)
+    named = list(zip(names, originals, strict=True))
+    if originals[0].parameter is None:
+        shards = [shard for name, each in named for shard in shards_in(name, each, each.start)]
+        yield FlatLocalParameter(flat, names[0], shards, partners, flat=flat)
         return
-    for index, start in enumerate(starts):
-        span = slice(start, start + (flat._shard_param_infos[index].numel_in_shard or 0))
-        pieces = list(pieces_in(index, 0))
-        yield FlatHolding(flat._params[index], names[index], pieces, partners, flat=flat, span=span)
+    for name, each in named:
+        assert each.parameter is not None
+        shards, span = shards_in(name, each, 0), slice(each.start, each.start + each.numel)
+        yield FlatLocalParameter(each.parameter, name, shards, partners, flat=flat, span=span)

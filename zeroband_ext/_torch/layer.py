@@ -15,10 +15,10 @@ import torch
 from filelock import FileLock
 
 from zeroband_ext import _core
-from zeroband_ext._log import log
+from zeroband_ext._config.log import log
 
 PARTS = ("outer_step_op", "global_group")
-PACKAGE = Path(__file__).parent
+PACKAGE = Path(__file__).parents[1]
 # An installed package carries its sources; a checkout has them beside it.
 SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
 TORCH = Path(torch.__file__).parent

@@ -3,17 +3,17 @@
 import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
-from zeroband_ext import _process
-from zeroband_ext._values import Part
+from zeroband_ext._config.values import Part
+from zeroband_ext._session import process_state
 
 if TYPE_CHECKING:
-    from zeroband_ext._island import Island
+    from zeroband_ext._session.session import Session
 
 # 2**32 over the golden ratio. Its multiples spread evenly over the 32 bits that generators use of
 # a seed, and lie further apart than the epochs that samplers add to it.
 STRIDE = 0x9E3779B1
 
-_sharded: "weakref.WeakSet[Island]" = weakref.WeakSet()
+_sharded: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 class DataPlan(NamedTuple):
@@ -42,23 +42,23 @@ class DataPlan(NamedTuple):
         return -(-size // self.part.of) if self.part else size
 
     def mark_taken(self) -> None:
-        if self.part and _process.presence is not None:
-            _sharded.add(_process.presence.island)
+        if self.part and process_state.current is not None:
+            _sharded.add(process_state.current.session)
 
 
 def current() -> DataPlan:
     """Ask as late as possible: loading a checkpoint can change the island's index."""
-    if _process.presence is None:
+    if process_state.current is None:
         return DataPlan()
-    island = _process.presence.island
-    settings = island.settings
+    session = process_state.current.session
+    settings = session.settings
     if not settings.vary_data:
         return DataPlan(part=settings.data_shard)
-    if not island.closed:
-        island.bulletin()  # Brings the index up to date.
-    islands = max(settings.min_islands or 2, island.index + 1)
-    return DataPlan(island.index, islands, settings.data_shard)
+    if not session.closed:
+        session.status()  # Brings the index up to date.
+    islands = max(settings.min_islands or 2, session.index + 1)
+    return DataPlan(session.index, islands, settings.data_shard)
 
 
 def part_was_taken() -> bool:
-    return _process.presence is not None and _process.presence.island in _sharded
+    return process_state.current is not None and process_state.current.session in _sharded

@@ -1,4 +1,4 @@
-"""The kinds of name that `_compat` lists, and how each is checked against the torch in use."""
+"""The kinds of name that `compat` lists, and how each is checked against the torch in use."""
 
 import importlib
 import inspect

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from zeroband_ext._island import Island, Json
-from zeroband_ext._log import log, printable, size_text
+from zeroband_ext._config.log import log, printable, size_text
+from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training.structure import BARE_MARK
 
 HINT_SHARE = 0.2
@@ -20,9 +20,9 @@ JUMP_RATIO = 10
 STEPS_PER_LINE = 100  # Where every step is a round.
 
 
-class Journal:
-    def __init__(self, island: Island) -> None:
-        self._island = island
+class RoundLogger:
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self.rounds = 0
         self._bytes_sent = 0
         self._hinted = False
@@ -32,10 +32,10 @@ class Journal:
     def restart_clock(self) -> None:
         """The wait for a run to start says nothing about its rounds."""
         self._began = time.monotonic()
-        self._waited_before = self._waited_at_line = self._island.seconds_waiting
+        self._waited_before = self._waited_at_line = self._session.seconds_waiting
 
     def _times(self) -> tuple[float, float]:
-        return self._island.seconds_waiting - self._waited_before, time.monotonic() - self._began
+        return self._session.seconds_waiting - self._waited_before, time.monotonic() - self._began
 
     @staticmethod
     def model(shared: Sequence[Json], other_values: int, tensors: Iterable[Tensor]) -> None:
@@ -51,26 +51,26 @@ class Journal:
             log.warning("rounds work in float32, so they round float64 parameters")
 
     @staticmethod
-    def arrival(lineage: Json, own_step: int, adopted: bool, resumed: bool) -> None:
-        if adopted and lineage["step"] > own_step:
+    def arrival(state_version: Json, own_step: int, adopted: bool, resumed: bool) -> None:
+        if adopted and state_version["step"] > own_step:
             log.info(
                 "joined at round %d, step %d of the run. This script's own step count and "
                 "schedule are at %d; zeroband_ext.status().global_step lets it catch up",
-                *(lineage["round"], lineage["step"], own_step),
+                *(state_version["round"], state_version["step"], own_step),
             )
         elif resumed and not adopted:
-            log.info("resumed at round %d, step %d", lineage["round"], own_step)
+            log.info("resumed at round %d, step %d", state_version["round"], own_step)
 
     def round(self, outcome: Json, steps: int, seconds: float) -> None:
-        island = self._island
+        session = self._session
         self.rounds += 1
         waiting, running = self._times()
-        island.core.set_figures(steps, waiting, running, seconds)
+        session.core.set_figures(steps, waiting, running, seconds)
         number = outcome["state"]["round"]
-        quiet = island.settings.mode != "diloco" and number % STEPS_PER_LINE != 1
+        quiet = session.settings.mode != "diloco" and number % STEPS_PER_LINE != 1
         level = logging.DEBUG if quiet else logging.INFO
         if log.isEnabledFor(level):
-            sent = island.bulletin()["bytes_sent"]
+            sent = session.status()["bytes_sent"]
             names = [
                 printable(each["name"]) + ("" if each["weight"] else " (no steps)")
                 for each in outcome["contributors"]
@@ -81,10 +81,10 @@ class Journal:
                 number,
                 steps,
                 ", ".join(names) if len(names) <= 8 else f"{len(names)} islands",
-                island.seconds_waiting - self._waited_at_line,
+                session.seconds_waiting - self._waited_at_line,
                 size_text(sent - self._bytes_sent),
             )
-            self._bytes_sent, self._waited_at_line = sent, island.seconds_waiting
+            self._bytes_sent, self._waited_at_line = sent, session.seconds_waiting
         enough = self.rounds >= HINT_AFTER_ROUNDS and waiting > HINT_AFTER_SECONDS
         if enough and waiting > HINT_SHARE * running and not self._hinted:
             self._hinted = True
@@ -95,7 +95,7 @@ class Journal:
             )
 
     def _advice(self) -> str:
-        if self._island.settings.mode != "diloco":
+        if self._session.settings.mode != "diloco":
             return "ZEROBAND_MODE=diloco needs far less of the link."
         return (
             "For a slow link, raise ZEROBAND_SYNC_EVERY or ZEROBAND_OVERLAP, or set "
@@ -125,10 +125,10 @@ class Journal:
             steps,
             running,
             100 * waiting / running,
-            size_text(self._island.bulletin()["bytes_sent"]),
+            size_text(self._session.status()["bytes_sent"]),
         )
         if self.rounds == 0 and steps > 0:
             log.warning(
                 "no round was held, so this island shared nothing: lower ZEROBAND_SYNC_EVERY (%s)",
-                self._island.settings.sync_every,
+                self._session.settings.sync_every,
             )

@@ -1,7 +1,7 @@
 """The audit of modules outside the model: one that keeps moving may be trained by hand.
 
 Averages and target networks move too, but follow the trained weights. A module that an optimizer
-steps is a guest, and is judged as one.
+steps is left to `changes.ExtraOptimizer`.
 """
 
 import weakref
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from zeroband_ext._training import models, samples
+from zeroband_ext._model import models, samples
+from zeroband_ext._model.local_parameters import LocalParameter
 from zeroband_ext._training.coverage import follow, stored
-from zeroband_ext._training.holdings import Holding
 from zeroband_ext._training.structure import Structure
 
 # Once may be a load or a change of dtype.
@@ -27,13 +27,13 @@ class Seen:
     settled: bool = False
 
 
-def _holdings(module: nn.Module) -> list[Holding]:
+def _local_parameters(module: nn.Module) -> list[LocalParameter]:
     named = models.names_in(module).items()
     eager = ((p, name) for p, name in named if p.requires_grad and not nn.parameter.is_lazy(p))
-    return [Holding(parameter, name, []) for parameter, name in eager]
+    return [LocalParameter(parameter, name, []) for parameter, name in eager]
 
 
-class Bystanders:
+class OutsideModules:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[weakref.ref[nn.Module], Seen]] = {}
         self._looks = 0
@@ -42,7 +42,7 @@ class Bystanders:
     def find(self, structure: Structure) -> None:
         for module in models.outermost(models.live_instances(nn.Module, collect=False)):
             known = id(module) in self._seen and self._seen[id(module)][0]() is module
-            own = [] if known else _holdings(module)
+            own = [] if known else _local_parameters(module)
             if own and structure.parameters.keys().isdisjoint(each.parameter for each in own):
                 seen = Seen([id(each.parameter) for each in own], samples.take(map(stored, own)))
                 self._seen[id(module)] = weakref.ref(module), seen
@@ -53,12 +53,12 @@ class Bystanders:
         for _, seen in self._seen.values():
             seen.settled = seen.settled or not ids.isdisjoint(seen.ids)
 
-    def look(self, structure: Structure, trained: Collection[Holding]) -> list[Tensor]:
+    def look(self, structure: Structure, trained: Collection[LocalParameter]) -> list[Tensor]:
         """At a round. Returns the parameters that are being trained with no optimizer."""
         found = []
         for key, (reference, seen) in list(self._seen.items()):
             module = reference()
-            own = [] if module is None or seen.settled else _holdings(module)
+            own = [] if module is None or seen.settled else _local_parameters(module)
             if module is None or (own and [id(each.parameter) for each in own] != seen.ids):
                 del self._seen[key]
                 continue

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from zeroband_ext import _values as values
+from zeroband_ext._config import values
+from zeroband_ext._config.values import Address, Part, Period
 from zeroband_ext._options import Options
-from zeroband_ext._values import Address, Part, Period
 
 PREFIX = "ZEROBAND_"
 CODECS = ("fp32", "bf16", "int8", "int4")

@@ -7,8 +7,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from zeroband_ext._training import samples
-from zeroband_ext._training.holdings import Holding, has_memory, is_wrapper, local_of, pieces_of
+from zeroband_ext._model import samples
+from zeroband_ext._model.local_parameters import (
+    LocalParameter,
+    has_memory,
+    is_wrapper,
+    local_of,
+    shards_of,
+)
 
 COMPARED_FIRST = 4
 
@@ -50,7 +56,7 @@ class Masters:
 
 
 @dataclass(eq=False)
-class MasterHolding(Holding):
+class MasterLocalParameter(LocalParameter):
     spans: list[Span] = field(default_factory=list)
 
     def publish(self, local: Tensor) -> None:
@@ -70,21 +76,28 @@ class MasterHolding(Holding):
         return self.spans[0].parameter.dtype if self.spans else self.parameter.dtype
 
 
-def holding_for(
-    master: Tensor, spans: list[Span], parameters: Mapping[Tensor, Holding]
-) -> MasterHolding:
-    """Its pieces bear the names of the module's parameters, so any other island can pair them."""
-    holding = MasterHolding(master, "", [], spans=spans)
+def local_parameter_for(
+    master: Tensor, spans: list[Span], parameters: Mapping[Tensor, LocalParameter]
+) -> MasterLocalParameter:
+    """Its shards bear the names of the module's parameters, so any other island can pair them."""
+    local_parameter = MasterLocalParameter(master, "", [], spans=spans)
     for span in spans:
         own, part = parameters[span.parameter], span.part
-        holding.name = holding.name or own.name
+        local_parameter.name = local_parameter.name or own.name
         if part is None:
-            holding.pieces += [replace(each, start=each.start + span.start) for each in own.pieces]
-            holding.partners, holding.likely_partners = own.partners, own.likely_partners
+            local_parameter.shards += [
+                replace(each, start=each.start + span.start) for each in own.shards
+            ]
+            local_parameter.partners, local_parameter.likely_partners = (
+                own.partners,
+                own.likely_partners,
+            )
         else:
-            holding.pieces += pieces_of(own.name, part.shape, part.begin, span.count, span.start)
-            holding.partners = [part.first_rank]
-    return holding
+            local_parameter.shards += shards_of(
+                own.name, part.shape, part.begin, span.count, span.start
+            )
+            local_parameter.partners = [part.first_rank]
+    return local_parameter
 
 
 def _by_storage(master: Tensor, candidates: Sequence[Tensor]) -> list[Span]:

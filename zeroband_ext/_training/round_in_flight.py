@@ -8,32 +8,34 @@ import torch
 from torch import Tensor
 
 from zeroband_ext import _core
-from zeroband_ext._island import Json
-from zeroband_ext._settings import Settings
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._session.session import Json
 from zeroband_ext._training import record, staging
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.record import Entry, Record
 from zeroband_ext._training.schedule import Tally
 
-LINEAGE_FIELDS = ("id", "history", "round", "work", "step", "islands")
+STATE_VERSION_FIELDS = ("id", "history", "round", "work", "step", "islands")
 
 
 @dataclass
-class Flight:
+class RoundInFlight:
     """The core reads `hosts`, one for each slot of the round's fragment, until it is done."""
 
-    hosts: list[Tensor | None]
+    host_tensors: list[Tensor | None]
     weight: int
     steps: int
     copied: bool
-    ticket: _core.Ticket | None = None
+    work: _core.Ticket | None = None
     began: float = field(default_factory=time.monotonic)
 
 
-def record_of(mode: str, lineage: Json, index: int, tally: Tally, flight: Flight | None) -> Record:
+def record_of(
+    mode: str, state_version: Json, index: int, tally: Tally, flight: RoundInFlight | None
+) -> Record:
     return Record(
         mode=record.MODES.index(mode),
-        **{key: lineage[key] for key in LINEAGE_FIELDS},
+        **{key: state_version[key] for key in STATE_VERSION_FIELDS},
         index=index,
         steps=tally.steps,
         round_at=tally.round_at,
@@ -58,9 +60,9 @@ def tally_of(saved: Record, settings: Settings) -> tuple[Tally, bool]:
 
 
 def sent_values(slot: Slot, saved: Mapping[Tensor, Entry], anchor: Tensor | None) -> Tensor:
-    entry = saved.get(slot.holding.parameter, {})
+    entry = saved.get(slot.local_parameter.parameter, {})
     if record.SENT in entry:
-        sent = record.local_array(entry, record.SENT, slot.holding)
-        return staging.on_host(sent, slot.piece, copy=True)
+        sent = record.local_array(entry, record.SENT, slot.local_parameter)
+        return staging.on_host(sent, slot.shard, copy=True)
     # A parameter that was added since has not moved.
-    return torch.zeros(slot.piece.count, device="cpu") if anchor is None else anchor.clone()
+    return torch.zeros(slot.shard.count, device="cpu") if anchor is None else anchor.clone()

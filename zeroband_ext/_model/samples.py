@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from zeroband_ext._training.holdings import PLAIN, has_memory, is_encoded, stored_tensors
+from zeroband_ext._model.local_parameters import PLAIN, has_memory, is_encoded, stored_tensors
 
 VALUES = 32
 GOLDEN_RATIO = 0.6180339887498949

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+from zeroband_ext._torch.private import WRAPPER_ATTRIBUTES, children, own_buffers, own_parameters
 
 T = TypeVar("T")
 
@@ -33,42 +33,10 @@ def instances_of(path: str) -> list[Any]:
     return [] if kind is None else live_instances(kind, frozen_too=True)
 
 
-def _is_fsdp(module: nn.Module, kind: str) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return isinstance(module, getattr(fsdp, kind, ()))
-
-
-def is_fsdp1_unit(module: Any) -> bool:
-    return _is_fsdp(module, "FullyShardedDataParallel") and module._handle is not None
-
-
-def is_sharded(module: nn.Module) -> bool:
-    return _is_fsdp(module, "FSDPModule") or is_fsdp1_unit(module)
-
-
-def reshard(module: Any) -> None:
-    """After a forward with no backward, FSDP keeps gathered weights and would miss a write."""
-    if _is_fsdp(module, "FSDPModule"):
-        module.reshard()
-        return
-    handle = module._handle
-    lazily_begun = hasattr(handle.flat_param, "_local_shard")
-    if lazily_begun and handle.uses_sharded_strategy and not handle.needs_unshard():
-        handle.reshard(True)
-        handle.post_reshard()
-        handle._prefetched = False
-
-
 def join(*parts: str) -> str:
     return ".".join(
-        word for part in parts for word in part.split(".") if word not in (*WRAPPERS, "")
+        word for part in parts for word in part.split(".") if word not in (*WRAPPER_ATTRIBUTES, "")
     )
-
-
-def children(module: nn.Module) -> dict[str, Any]:
-    """A module that is still being made, or failed to be, lacks its tables."""
-    found: dict[str, Any] = vars(module).get("_modules", {})
-    return found
 
 
 def walk(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -86,28 +54,14 @@ def walk(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, 
 def names_in(root: nn.Module) -> dict[Tensor, str]:
     names: dict[Tensor, str] = {}
     for prefix, module in walk(root, "", set()):
-        for name, parameter in vars(module).get("_parameters", {}).items():
+        for name, parameter in own_parameters(module).items():
             if parameter is not None:
                 names.setdefault(parameter, join(prefix, name))
     return names
 
 
-def parameters_in(roots: Sequence[nn.Module]) -> list[Tensor]:
-    """With repeats and without names, which is several times faster."""
-    found: list[Tensor] = []
-    waiting: list[nn.Module | None] = list(roots)
-    seen = set()
-    while waiting:
-        module = waiting.pop()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            found += [each for each in module._parameters.values() if each is not None]
-            waiting += module._modules.values()
-    return found
-
-
 def count_buffers(root: nn.Module) -> int:
-    return sum(len(module._buffers) for module in root.modules())
+    return sum(len(own_buffers(module)) for module in root.modules())
 
 
 def outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:

@@ -23,8 +23,8 @@ def _load_and_call(*arguments: Any) -> None:
     global _loaded
     if _loaded:
         raise TypeError("outer_step_ takes dense tensors on the CPU or on a CUDA device")
-    from zeroband_ext import _torch_layer
+    from zeroband_ext._torch import layer
 
-    torch.ops.load_library(str(_torch_layer.build("outer_step_op")))
+    torch.ops.load_library(str(layer.build("outer_step_op")))
     _loaded = True
     torch.ops.zeroband.outer_step_(*arguments)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from zeroband_ext._log import rank_log
+from zeroband_ext._config.log import rank_log
 
 PATIENCE_SECONDS = 10
 REMOTE_ERRORS = {kind.__name__: kind for kind in (ValueError, TypeError, OSError)}

@@ -3,8 +3,9 @@
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from zeroband_ext import _compat, _core, _torch_layer
-from zeroband_ext._process import Presence
+from zeroband_ext import _core
+from zeroband_ext._session.process_state import ProcessState
+from zeroband_ext._torch import compat, layer
 
 
 class _RankInGroup(dict[int, int]):
@@ -18,21 +19,21 @@ class _RankInGroup(dict[int, int]):
         return self._group.rank()
 
 
-def group_of(presence: Presence, codec: str) -> dist.ProcessGroup:
-    _compat.require("global_group")
-    island = presence.island
-    if island.closed:
-        raise island.failure("this island has left the run")
-    if presence.caller is None:
-        module = _torch_layer.group_module()
-        island.core.prepare_for_calls()
-        island.wait_for_view(started=True)
-        island.mark("started")
-        presence.caller = module.Caller(island.core.capsule())
-    group: dist.ProcessGroup | None = presence.groups.get(codec)
+def group_of(process: ProcessState, codec: str) -> dist.ProcessGroup:
+    compat.require("global_group")
+    session = process.session
+    if session.closed:
+        raise session.failure("this island has left the run")
+    if process.caller is None:
+        module = layer.group_module()
+        session.core.prepare_for_calls()
+        session.wait_for_view(started=True)
+        session.mark("started")
+        process.caller = module.Caller(session.core.capsule())
+    group: dist.ProcessGroup | None = process.groups.get(codec)
     world = c10d._world
     if group is None or group not in world.pg_map:
-        group = presence.groups[codec] = presence.caller.group(getattr(_core.Codec, codec).value)
+        group = process.groups[codec] = process.caller.group(getattr(_core.Codec, codec).value)
         assert group is not None
         name = f"zeroband-global-{codec}"
         group._set_group_name(name)  # type: ignore[arg-type]

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from zeroband_ext import _process
-from zeroband_ext._log import log
-from zeroband_ext._torch_names import Fields, Name, find, owner_of, shown
-from zeroband_ext.dropin.patching import Function, wrap
+from zeroband_ext._config.log import log
+from zeroband_ext._session import process_state
+from zeroband_ext._torch.names import Fields, Name, find, owner_of, shown
+from zeroband_ext._torch.patching import Function, wrap
 
 TESTED = ((2, 11), (2, 16))
 
@@ -366,7 +366,7 @@ def share(c10d: Any, name: str) -> None:
 
 def _guard(feature: str, path: str, test: Callable[..., bool] | None) -> None:
     def refuse(original: Function, *args: Any, **kwargs: Any) -> Any:
-        if _process.presence is not None and (test is None or test(*args, **kwargs)):
+        if process_state.current is not None and (test is None or test(*args, **kwargs)):
             require(feature)
         return original(*args, **kwargs)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from zeroband_ext._log import log, printable, rank_log
+from zeroband_ext._config.log import log, printable, rank_log
 
 POLL_SECONDS = 0.2
 FIRST_LINE_SECONDS = 2.0
@@ -16,9 +16,9 @@ ALARMING = ("non-finite", "clipped", "digest", "most work wins", "refused", "no 
 
 class Reporter:
     def __init__(
-        self, bulletin: Callable[[], dict[str, Any]], take_events: Callable[[], list[str]]
+        self, status: Callable[[], dict[str, Any]], take_events: Callable[[], list[str]]
     ) -> None:
-        self._bulletin = bulletin
+        self._status = status
         self._take_events = take_events
         self._waiting = False
         self._stopped = threading.Event()
@@ -48,21 +48,21 @@ class Reporter:
         wait, since, next_line = None, 0.0, 0.0
         while not self._stopped.wait(POLL_SECONDS):
             self.log_events()
-            bulletin = self._bulletin()
-            busy = bulletin["busy"] or self._waiting
-            current = bulletin["operations"] if busy else None
+            status = self._status()
+            busy = status["busy"] or self._waiting
+            current = status["operations"] if busy else None
             if current != wait:
                 wait, since, next_line = current, time.monotonic(), FIRST_LINE_SECONDS
             waited = time.monotonic() - since + POLL_SECONDS
-            if busy and waited >= next_line and _log_wait(bulletin, waited):
+            if busy and waited >= next_line and _log_wait(status, waited):
                 next_line = waited + min(waited, LONGEST_GAP_SECONDS)
 
 
-def _log_wait(bulletin: dict[str, Any], seconds: float) -> bool:
-    if within := bulletin["waiting_within_island"]:
+def _log_wait(status: dict[str, Any], seconds: float) -> bool:
+    if within := status["waiting_within_island"]:
         rank_log.info("waiting for %s (%.0f s)", within, seconds)
-    elif awaited := printable(bulletin["waiting"]):
-        fraction = bulletin["fraction"]
+    elif awaited := printable(status["waiting"]):
+        fraction = status["fraction"]
         progress = f", {fraction:.0%} received" if 0 < fraction < 1 else ""
         log.info("waiting for %s (%.0f s%s)", awaited, seconds, progress)
-    return bool(bulletin["waiting_within_island"] or bulletin["waiting"])
+    return bool(status["waiting_within_island"] or status["waiting"])

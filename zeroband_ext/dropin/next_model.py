@@ -1,4 +1,4 @@
-"""Tells the script's next model from a guest: a probe, a perturbation or a trial copy.
+"""Tells the script's next model from a passing one: a probe, a perturbation or a trial copy.
 
 A model that steps after the last one has been let go is the next. While the last one is still
 there, a module that has stepped alone for a period may be too, if every rank and island has one.
@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zeroband_ext import _core
-from zeroband_ext._log import log
-from zeroband_ext._training import samples
+from zeroband_ext._config.log import log
+from zeroband_ext._model import samples
+from zeroband_ext._model.local_parameters import local_of
 from zeroband_ext._training.coverage import stored
-from zeroband_ext._training.holdings import local_of
 from zeroband_ext._training.selection import MOMENT
 from zeroband_ext._training.trainer import Trainer
 from zeroband_ext.dropin import optimizers
@@ -36,20 +36,22 @@ class Streak:
 
 
 def is_optimized(trainer: Trainer) -> bool:
-    return any(each in trainer.holdings for each in optimizers.all_parameters())
+    return any(each in trainer.local_parameters for each in optimizers.all_parameters())
 
 
 def _is_copy(tensors: Sequence[Tensor], trainer: Trainer) -> bool:
     largest = max(tensors, key=Tensor.numel)
-    twins = [each for each in trainer.holdings.values() if each.parameter.shape == largest.shape]
+    twins = [
+        each for each in trainer.local_parameters.values() if each.parameter.shape == largest.shape
+    ]
     own, *rows = samples.take([local_of(largest), *map(stored, twins)])
     return any(own.equal(row) for row in rows)
 
 
-class Succession:
+class NextModelDetector:
     def __init__(self) -> None:
         self._streaks: weakref.WeakKeyDictionary[Optimizer, Streak] = weakref.WeakKeyDictionary()
-        self._guests = 0
+        self._extras = 0
         self._questions = 0
         self.unshared_steps = 0  # Of a module, since the model's last step.
 
@@ -67,16 +69,16 @@ class Succession:
         period = min(period, trainer.settings.total_steps or period)
         of_module = any(isinstance(each, nn.Parameter) for each in tensors)
         may_be_masters = bool(trainer.structure.masters.spans)
-        self._guests += 1
-        # Garbage may still hold the last model. Collect rarely, as a guest may come at every step.
+        self._extras += 1
+        # Garbage may still hold the last model. Collect rarely: this may run at every step.
         if (of_module or may_be_masters) and (
-            self._guests.bit_count() == 1 or not is_optimized(trainer)
+            self._extras.bit_count() == 1 or not is_optimized(trainer)
         ):
             gc.collect()
         alone = not is_optimized(trainer)
         asks = alone and (of_module or may_be_masters)
         if (alone and trainer.structure.abandoned) or (asks and self._all_agree(trainer)):
-            self._guests = 0
+            self._extras = 0
             return True
         if not (of_module or alone):
             period = 0
@@ -101,19 +103,19 @@ class Succession:
 
     def _all_agree(self, trainer: Trainer) -> bool:
         """A call goes ahead without the islands that have reached their next round instead."""
-        island = trainer.island
+        session = trainer.session
         self._questions += 1
         topic = f"next/{trainer.generation}/{trainer.tally.steps}/{self._questions}"
-        if not island.ranks.all_come(topic, RANKS_SECONDS):
+        if not session.ranks.all_come(topic, RANKS_SECONDS):
             return False
         nothing = _core.Buffer(8)
         memoryview(nothing)[:] = bytes(8)
-        came = {each["id"] for each in island.sum("the script's next model", nothing)}
+        came = {each["id"] for each in session.sum("the script's next model", nothing)}
 
         def missing() -> bool:
-            return any(p["role"] == "active" and p["id"] not in came for p in island.places())
+            return any(p["role"] == "active" and p["id"] not in came for p in session.islands())
 
-        return not island.ranks.agree(MOMENT, missing, any)
+        return not session.ranks.agree(MOMENT, missing, any)
 
     def review(self) -> None:
         if self.unshared_steps > 1:

@@ -1,4 +1,4 @@
-"""This process's place in a run: the core's island, and what Python keeps beside it."""
+"""One rank's connection to a run: the core's handle, and what Python keeps beside it."""
 
 import json
 import os
@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from zeroband_ext import _core, _network
-from zeroband_ext._log import log, printable, rank_log
-from zeroband_ext._ranks import Ranks
-from zeroband_ext._reporter import Reporter
-from zeroband_ext._settings import Settings
-from zeroband_ext._values import Address
+from zeroband_ext import _core
+from zeroband_ext._config.log import log, printable, rank_log
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._config.values import Address
+from zeroband_ext._session import network
+from zeroband_ext._session.ranks import Ranks
+from zeroband_ext._session.reporter import Reporter
 
 # Python sees Ctrl-C between calls into the core.
 SIGNAL_PERIOD_SECONDS = 0.05
@@ -36,7 +37,7 @@ class RunError(RuntimeError):
     """The island cannot go on in the run."""
 
 
-class Island:
+class Session:
     def __init__(
         self,
         settings: Settings,
@@ -59,10 +60,10 @@ class Island:
         self.name: str = config["profile"]["name"]
         self.address: str = config["profile"]["addresses"][0]
         self.index = 0
-        listeners = [each.detach() for each in sockets]
-        access = _core.Access(listeners, settings.token, settings.insecure)
+        descriptors = [each.detach() for each in sockets]
+        access = _core.Access(descriptors, settings.token, settings.insecure)
         self.core = _core.Island(json.dumps(config), access)
-        self._reporter = Reporter(self.bulletin, self.core.take_events)
+        self._reporter = Reporter(self.status, self.core.take_events)
         try:
             self.wait_for_view(started=False)
         except BaseException:
@@ -72,33 +73,35 @@ class Island:
 
     def _open(self, seed_socket: socket.socket | None) -> tuple[Json, list[socket.socket]]:
         settings, ranks = self.settings, self.ranks
-        _network.check_seeds(settings)
-        machines = ranks.agree("init_process_group", _network.machine)
+        network.check_seeds(settings)
+        machines = ranks.agree("init_process_group", network.machine)
         spread = len(set(machines)) > 1
         if spread and not settings.beyond_loopback:
             raise ValueError(
                 "this island has several nodes, and without a token only loopback is used: set "
                 "ZEROBAND_TOKEN or ZEROBAND_TOKEN_FILE, or ZEROBAND_INSECURE=1 on a trusted network"
             )
-        opened: list[_network.Doors] = []
+        opened: list[network.Listeners] = []
 
-        def open_doors() -> tuple[str, str]:
+        def open_listeners() -> tuple[str, str]:
             position = machines[: ranks.rank].count(machines[ranks.rank])
-            doors = _network.Doors(settings, position, ranks.rank == 0, spread)
-            opened.append(doors)
+            listeners = network.Listeners(settings, position, ranks.rank == 0, spread)
+            opened.append(listeners)
             master = os.environ.get("MASTER_ADDR", settings.coordinator[0].host)
-            inner = _network.own_host_towards(master) if spread else doors.loopback()
-            return doors.advertised(), str(Address(inner or socket.gethostname(), doors.port))
+            inner = network.own_host_towards(master) if spread else listeners.loopback()
+            return listeners.advertised(), str(
+                Address(inner or socket.gethostname(), listeners.port)
+            )
 
         def identify(addresses: list[Any]) -> tuple[int, str, list[Any]]:
             name = settings.island or f"{socket.gethostname()[:32]}-{secrets.token_hex(3)}"
             return secrets.randbits(63) + 1, name, addresses
 
         try:
-            identity, name, addresses = ranks.agree("init_process_group", open_doors, identify)
+            identity, name, addresses = ranks.agree("init_process_group", open_listeners, identify)
         except BaseException:
-            for doors in opened:
-                doors.close()
+            for listeners in opened:
+                listeners.close()
             raise
         numbered = re.fullmatch(r"island([0-9]{1,4})", name)
         config = {
@@ -126,20 +129,20 @@ class Island:
         """False in a forked child, such as a DataLoader worker."""
         return os.getpid() == self._process
 
-    def bulletin(self) -> Json:
+    def status(self) -> Json:
         if self.in_this_process:  # A child must not take a lock that a lost thread may hold.
-            self._bulletin: Json = json.loads(self.core.bulletin())
-            for place in (self._bulletin["view"] or {}).get("places", ()):
-                self._seen.add(place["name"])
-                if place["id"] == self.id:
-                    self.index = place["index"]
-        return self._bulletin
+            self._status: Json = json.loads(self.core.bulletin())
+            for island in (self._status["view"] or {}).get("places", ()):
+                self._seen.add(island["name"])
+                if island["id"] == self.id:
+                    self.index = island["index"]
+        return self._status
 
-    def places(self) -> list[Json]:
-        return list(self.bulletin()["view"]["places"])
+    def islands(self) -> list[Json]:
+        return list(self.status()["view"]["places"])
 
     def has_met(self, name: str) -> bool:
-        self.bulletin()
+        self.status()
         return name in self._seen
 
     def claim_index(self, index: int) -> None:
@@ -151,7 +154,7 @@ class Island:
 
         def wait(seconds: float, until: Callable[[], bool]) -> None:
             deadline = time.monotonic() + seconds
-            while self.bulletin() and self.index != index and time.monotonic() < deadline:
+            while self.status() and self.index != index and time.monotonic() < deadline:
                 if until():
                     return
                 time.sleep(0.005)
@@ -167,18 +170,18 @@ class Island:
         with self._reporter.waiting():
             while not self.core.wait_for_view(started, SIGNAL_PERIOD_SECONDS):
                 pass
-        if reason := self.bulletin()["failure"]:
+        if reason := self.status()["failure"]:
             raise self.failure(reason)
 
-    def wait(self, ticket: _core.Ticket, snapshot: Callable[[], bytes] | None = None) -> Json:
+    def wait(self, work: _core.Ticket, snapshot: Callable[[], bytes] | None = None) -> Json:
         """Returns the operation's outcome."""
         began = time.monotonic()
-        while (status := ticket.wait(SIGNAL_PERIOD_SECONDS)) != _core.TicketStatus.done:
-            if status == _core.TicketStatus.needs_snapshot and snapshot is not None:
-                self.core.provide_snapshot(ticket, snapshot())
+        while (state := work.wait(SIGNAL_PERIOD_SECONDS)) != _core.TicketStatus.done:
+            if state == _core.TicketStatus.needs_snapshot and snapshot is not None:
+                self.core.provide_snapshot(work, snapshot())
         self.seconds_waiting += time.monotonic() - began
         self._reporter.log_events()  # Ahead of the line about the round that they led to.
-        outcome: Json = json.loads(ticket.outcome())
+        outcome: Json = json.loads(work.outcome())
         if outcome["error"] and outcome["model"] is None:
             raise self.failure(outcome["error"] + self._hint_for(outcome["error"]))
         return outcome
@@ -216,10 +219,10 @@ class Island:
     def _stay_while(self, needs_state: Callable[[Json], bool], seconds: float, what: str) -> None:
         began, told = time.monotonic(), False
         while True:
-            bulletin = self.bulletin()
-            if bulletin["failure"] or bulletin["busy"] or not bulletin["view"]:
+            status = self.status()
+            if status["failure"] or status["busy"] or not status["view"]:
                 return
-            others = (each for each in self.places() if each["id"] != self.id)
+            others = (each for each in self.islands() if each["id"] != self.id)
             if not (names := printable(", ".join(p["name"] for p in others if needs_state(p)))):
                 return
             if time.monotonic() - began > seconds:
@@ -246,7 +249,7 @@ class Island:
         try:
             # A very short script could end while the others still fetch from it.
             self._stay_while(
-                lambda place: place["founder"] and place["behind"],
+                lambda island: island["founder"] and island["behind"],
                 self.settings.heartbeat_timeout,
                 "the first weights",
             )

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeroband_ext import _data_plan
-from zeroband_ext._log import log, printable
-from zeroband_ext._training.holdings import local_of
+from zeroband_ext._config.log import log, printable
+from zeroband_ext._model.local_parameters import local_of
+from zeroband_ext._session import data_plan
+from zeroband_ext._torch import private
 
 WATCHED_STEPS = 3
 FINGERPRINTED_VALUES = 4096
@@ -35,13 +36,13 @@ PARTS_OVERLAP = (
     "same n and an i of its own"
 )
 
-_watchers: "weakref.WeakKeyDictionary[nn.Module, Sameness]" = weakref.WeakKeyDictionary()
+_watchers: "weakref.WeakKeyDictionary[nn.Module, SameDataCheck]" = weakref.WeakKeyDictionary()
 
 
 # A function, not a method, so that a model with this hook can still be copied and pickled.
 def _see_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling() and torch.is_grad_enabled() and module in _watchers:
-        _watchers[module].see(torch.utils._pytree.tree_leaves((args, kwargs)))
+        _watchers[module].see(private.tree_leaves((args, kwargs)))
 
 
 def _capturing() -> bool:
@@ -49,12 +50,12 @@ def _capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-class Sameness:
+class SameDataCheck:
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self._steps = 0
         self._inputs: dict[int, int] = {}
         self._warned = False
-        self._part = _data_plan.current().part
+        self._part = data_plan.current().part
         self._overlapping: set[str] = set()
         self._hooks = []  # A handle refers to its module only weakly.
         for root in roots:
@@ -75,7 +76,7 @@ class Sameness:
 
     def count_step(self) -> None:
         self._steps += 1
-        if self._steps == 1 and self._part and not _data_plan.part_was_taken():
+        if self._steps == 1 and self._part and not data_plan.part_was_taken():
             log.warning(PART_NOT_TAKEN, self._part)
         if self._steps == WATCHED_STEPS + 1:
             self.stop()

@@ -1,0 +1,1 @@
+"""Settings and logging. Nothing here imports torch or the core."""

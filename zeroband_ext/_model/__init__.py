@@ -1,0 +1,1 @@
+"""What a script's modules and tensors are on this rank, apart from any run."""

@@ -1,0 +1,1 @@
+"""One rank's connection to a run. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""All that depends on torch's private names or on its C++ interface."""
