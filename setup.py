@@ -1,5 +1,6 @@
 """Builds the torch-free core, and ships the sources from which the torch layer is built later."""
 
+import hashlib
 import importlib.util
 import os
 import shlex
@@ -20,6 +21,18 @@ TORCH_SOURCES = sorted(CSRC.glob("torch/*.cpp"))
 CORE_SOURCES = sorted(set(CSRC.glob("*/*.cpp")) - set(TORCH_SOURCES))
 # Contraction would make results depend on the CPU.
 FLAGS = ["-std=c++20", "-fPIC", "-pthread", "-ffp-contract=off", "-DNDEBUG"]
+# The torch layer is built later from these headers, and checks that they are still the core's.
+HEADERS_HASH = hashlib.sha256(b"".join(each.read_bytes() for each in HEADERS)).hexdigest()
+# By folder. Code that is slow to compile and seldom runs is optimised less.
+TUNING = {
+    "kernels": ["-O3"],
+    "codec": ["-O3"],
+    "protocol": ["-O1"],
+    "python": [
+        *("-O1", "-fvisibility-inlines-hidden", "-Wno-attributes"),
+        f'-DZEROBAND_HEADERS_HASH="{HEADERS_HASH}"',
+    ],
+}
 HEADER_PACKAGES = {"boost_headers": "boost-headers>=1.85,<2", "pybind11": "pybind11>=2.12"}
 PREREQUISITES = [
     (
@@ -77,10 +90,7 @@ class BuildCore(build_ext):
 
         def compile_one(source: Path) -> str:
             target = scratch / f"{source.parent.name}-{source.stem}.o"
-            tuning = {
-                "kernels": ["-O3"],
-                "python": ["-O1", "-fvisibility-inlines-hidden", "-Wno-attributes"],
-            }.get(source.parent.name, ["-O1" if source.stem == "wire" else "-O2"])
+            tuning = TUNING.get(source.parent.name, ["-O2"])
             command = [*compiler(), *tuning, *flags, "-c", str(source), "-o", str(target)]
             subprocess.run(command, check=True)
             return str(target)

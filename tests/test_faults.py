@@ -124,7 +124,7 @@ def test_a_standalone_coordinator_dies_and_returns(cluster):
     coordinator.kill()
     together(islands, Script.rounds)
     cluster.coordinator()
-    host = lambda _: process_state.current.session.status()["view"]["host"]["standalone"]  # noqa: E731
+    host = lambda _: process_state.current.session.view()["coordinator"]["standalone"]  # noqa: E731
     eventually(lambda: all(together(islands, host)), "the islands to return")
     together(islands, Script.rounds)
     check(islands, ["ab"] * 3)

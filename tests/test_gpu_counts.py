@@ -1,6 +1,7 @@
 """Which GPUs each rank gets, on machines whose GPUs are pretended."""
 
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -71,7 +72,7 @@ def test_the_examples_take_gpus_only_if_every_rank_has_one(cluster):
 def cut(monkeypatch, gpus, island_size, rank, nodes=2, ranks=8, **environment):
     """Returns the environment of one rank of a torchrun job, after the cut."""
     pretend(monkeypatch, gpus)
-    monkeypatch.setattr(job.sys.modules["torch.distributed.rendezvous"], "_rendezvous_handlers", {})
+    monkeypatch.setattr(sys.modules["torch.distributed.rendezvous"], "_rendezvous_handlers", {})
     given = {
         "ZEROBAND_ISLAND_SIZE": island_size,
         "RANK": rank,

@@ -1,5 +1,7 @@
 """The outer step and the codecs, against torch."""
 
+import shutil
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support import toy
 from zeroband_ext import _core
+from zeroband_ext._torch import layer
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -117,3 +120,12 @@ def test_releasing_zeros_changes_no_byte(start, count):
     expected = memory.clone()
     _core.release_zeros(memory.data_ptr() + start, count)
     assert torch.equal(memory, expected)
+
+
+def test_the_torch_layer_is_not_built_from_other_headers_than_the_core(tmp_path, monkeypatch):
+    sources = shutil.copytree(layer.SOURCES, tmp_path / "csrc")
+    with (sources / "collective/call.h").open("a") as header:
+        header.write("// An edit.\n")
+    monkeypatch.setattr(layer, "SOURCES", sources)
+    with pytest.raises(RuntimeError, match=r"headers .* have changed .* build it again"):
+        layer.build("global_group")

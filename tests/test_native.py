@@ -1,6 +1,7 @@
 """Builds and runs the programs of tests/native, which need no torch."""
 
 import functools
+import re
 import subprocess
 from pathlib import Path
 
@@ -10,12 +11,42 @@ import pytest
 pytestmark = pytest.mark.native
 
 SOURCES = Path(__file__).parent / "native"
-BUILDS = SOURCES.parent.parent / "build"
+ROOT = SOURCES.parent.parent
+BUILDS = ROOT / "build"
+MUTANTS = BUILDS / "mutants"
+
+# By name: a source file, a piece of one line, what takes its place, and what the simulator says.
+PLANTED_BUGS = {
+    "the_sum_ignores_weights": (
+        "diloco/round_reduction.cpp",
+        "static_cast<double>(each.weight) / total",
+        "1 / static_cast<double>(contributions.size())",
+        "not the outer step on the weighted mean",
+    ),
+    "the_replay_has_no_momentum": (
+        "diloco/update_log.cpp",
+        "{header.lr, header.momentum}",
+        "{header.lr, 0}",
+        "different values of one state|equal states had different digests",
+    ),
+    "a_fragment_weighs_only_the_last_gap": (
+        "diloco/schedule.cpp",
+        "counts_.steps - sent_at,",
+        "counts_.steps - counts_.round_at,",
+        "weight is not the steps behind its fragment",
+    ),
+    "an_overlap_lasts_a_step_too_long": (
+        "diloco/diloco_schedule.cpp",
+        "steps_since_round() >= overlap",
+        "steps_since_round() > overlap",
+        "a round landed late",
+    ),
+}
 
 
-def run(*words):
+def run(*words, succeeds=True):
     done = subprocess.run([*map(str, words)], capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-5000:]
+    assert (done.returncode == 0) == succeeds, done.stdout[-5000:] + done.stderr[-5000:]
     return done.stdout
 
 
@@ -23,22 +54,34 @@ def run(*words):
 def program(name, sanitize=""):
     folder = BUILDS / (sanitize.replace(",", "-") or "plain")
     headers = Path(boost_headers.__file__).parent / "include"
-    options = [f"-DBOOST_HEADERS={headers}", f"-DSANITIZE={sanitize}"]
+    options = [f"-DBOOST_HEADERS={headers}", f"-DSANITIZE={sanitize}", f"-DMUTANTS={MUTANTS}"]
     run("cmake", "-GNinja", "-S", SOURCES, "-B", folder, *options)
     run("ninja", "-C", folder, name)
     return folder / name
 
 
-def simulate(simulator, random_seeds, scripted_seeds):
+def simulate(simulator, brief_seeds, random_seeds, scripted_seeds):
     scenarios = run(simulator).split()
-    assert "random_faults" in scenarios and len(scenarios) > 1
+    assert {"brief_faults", "random_faults"} < set(scenarios)
     for name in scenarios:
         seeds = random_seeds if name.startswith("random_faults") else scripted_seeds
+        seeds = brief_seeds if name == "brief_faults" else seeds
         assert f"{seeds} seeds of {name} passed" in run(simulator, name, 0, seeds)
 
 
 def test_the_simulator():
-    simulate(program("simulate"), 3000, 300)
+    simulate(program("simulate"), 8000, 800, 100)
+
+
+@pytest.mark.parametrize("name", PLANTED_BUGS)
+def test_the_simulator_catches_a_planted_bug(name):
+    path, right, wrong, complaint = PLANTED_BUGS[name]
+    source = (ROOT / "csrc" / path).read_text()
+    assert source.count(right) == 1, f"{path} has changed, so plant the bug anew"
+    MUTANTS.mkdir(parents=True, exist_ok=True)
+    (MUTANTS / f"{name}.cpp").write_text(source.replace(right, wrong))
+    said = run(program(f"mutant_{name}"), "brief_faults", 0, 500, succeeds=False)
+    assert re.search(complaint, said), said
 
 
 @pytest.mark.parametrize("count", [64, pytest.param(256, marks=pytest.mark.slow)])
@@ -46,14 +89,15 @@ def test_many_simulated_islands_commit_rounds(count):
     assert f"{count} islands" in run(program("simulate"), "scale", count)
 
 
-def test_plans():
-    run(program("plan_test"))
+@pytest.mark.parametrize("name", ["plan_test", "protocol_test", "codec_test"])
+def test_a_part_of_the_core(name):
+    run(program(name))
 
 
 @pytest.mark.parametrize("sanitize", ["address,undefined", "thread"])
 def test_islands_under_a_sanitizer(sanitize):
     # Sanitizers of older compilers cannot map their shadow memory into a randomised address space.
-    run("setarch", "-R", program("island_test", sanitize))
+    run("setarch", "-R", program("session_test", sanitize))
 
 
 def test_the_parsers_survive_mutated_input():
@@ -64,4 +108,4 @@ def test_the_parsers_survive_mutated_input():
 @pytest.mark.slow
 def test_plans_and_the_simulator_under_sanitizers():
     run(program("plan_test", "address,undefined"))
-    simulate(program("simulate", "address,undefined"), 200, 20)
+    simulate(program("simulate", "address,undefined"), 1000, 100, 10)

@@ -1,15 +1,18 @@
 """Properties of the pure parts of the Python layer."""
 
+import json
 import math
 
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from zeroband_ext import _core
 from zeroband_ext._config.settings import Settings
 from zeroband_ext._config.values import Period
 from zeroband_ext._model import local_parameters
-from zeroband_ext._training import layout, record, schedule, staging
+from zeroband_ext._training import record, staging
+from zeroband_ext._training.policy import policy_of
 from zeroband_ext.cli import advice
 from zeroband_ext.cli.run import divide_gpus
 
@@ -35,24 +38,22 @@ def test_the_boxes_of_a_range_hold_it_in_order_and_their_digests_add_up(shape, d
 @given(st.lists(st.integers(1, 1000), min_size=8), st.integers(1, 8))
 def test_fragments_differ_by_at_most_one_parameter(volumes, fragments):
     loads = [0] * fragments
-    for volume, fragment in zip(volumes, layout.balance(volumes, fragments), strict=True):
+    for volume, fragment in zip(volumes, _core.assign_fragments(volumes, fragments), strict=True):
         loads[fragment] += volume
     assert min(loads) > 0 and max(loads) - min(loads) <= max(volumes)
+
+
+def _gap_before(rounds, settings):
+    schedule = _core.DiLoCoSchedule(json.dumps(policy_of(settings)), 1, "a")
+    schedule.restore(json.dumps({"version": {"round": rounds}, "counts": {"sent_at": [0]}}))
+    return json.loads(schedule.save())["version"]["plan"]["gap"]
 
 
 @given(st.integers(1, 64), st.integers(0, 200), st.integers(0, 100))
 def test_each_fragment_goes_every_h_steps(fragments, extra, first):
     settings = Settings(sync_every=Period(fragments + extra), fragments=fragments)
-    gaps = [schedule.gap_before(first + turn, settings) for turn in range(fragments)]
+    gaps = [_gap_before(first + turn, settings) for turn in range(fragments)]
     assert sum(gaps) == fragments + extra and max(gaps) - min(gaps) <= 1
-
-
-@given(st.lists(st.floats(0.01, 20), min_size=2, max_size=6), st.floats(1, 600))
-def test_at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(paces, seconds):
-    settings = Settings(sync_every=Period(seconds=seconds))
-    times = [pace * schedule.paced_gap(pace, paces, settings) for pace in paces]
-    assert max(times) - min(times) <= max(paces)
-    assert abs(max(times) - seconds) <= 1.5 * max(paces)
 
 
 @given(
@@ -62,6 +63,19 @@ def test_at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(paces, 
 def test_a_header_comes_back_as_it_was(numbers, sent_at):
     saved = record.Record(*numbers, tuple(sent_at))
     assert record.decode(record.encode(saved)) == saved
+
+
+def test_the_header_of_format_version_2():
+    numbers = [2, 0x5A45524F42414E45, 0, 1, -2, 3, 1001, 5, 6, 2, 1, 9, 8, 30, 0, 0, 0, 1, 8]
+    plan = [0, 30, 0x4004000000000000, 1, 3, 2, 0x3FE0000000000000, 0x3FE8000000000000]
+    header = torch.tensor(numbers + [0] * (82 - len(numbers)) + plan + [0] * 6)
+    saved = record.decode(header)
+    assert (saved.round, saved.sent_at) == (1001, (8,))
+    assert vars(saved.plan) == {
+        **{"fragment": 0, "gap": 30, "seconds": 2.5, "overlap": 1},
+        **{"codec_up": 3, "codec_down": 2, "lr": 0.5, "momentum": 0.75},
+    }
+    assert torch.equal(record.encode(saved), header)
 
 
 def test_the_header_of_format_version_1():

@@ -12,7 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from tests.support.cluster import command, eventually, finish, read_until, together
+import zeroband_ext
+from tests.support.cluster import RankError, command, eventually, finish, read_until, together
 from tests.support.script import Script
 from zeroband_ext.cli import advice
 
@@ -52,6 +53,23 @@ def test_status_shows_the_islands_and_why_one_went(cluster, run):
     status, table = finish(cluster.command("status", found["islands"][0]["address"]))
     assert status == 0 and "run default: round 3, step 9" in table and MARKUP in table
     assert "c lost its connection" in table and TOKEN not in table
+
+
+def test_status_shows_the_settings_that_a_script_has_put_in_force(cluster):
+    def start(script, sync_every):
+        script.build()
+        zeroband_ext.DiLoCo(script.model, sync_every=sync_every, codec="int4").step()
+
+    together(cluster.islands("ab"), start, 7)
+    found = survey(cluster)
+    assert (found["settings"]["ZEROBAND_SYNC_EVERY"], found["settings"]["ZEROBAND_CODEC"]) == (
+        "7",
+        "int4",
+    )
+    with pytest.raises(RankError, match="ZEROBAND_SYNC_EVERY is 8 here and 7 in the run"):
+        cluster.island("c").do(start, 8)
+    kinds = {(each["kind"], each["severity"]) for each in survey(cluster)["events"]}
+    assert {("joined", "info"), ("refused", "warning")} <= kinds
 
 
 def test_status_needs_the_token_and_a_run(cluster, run):

@@ -44,15 +44,14 @@ def status() -> Status:
     if process is None:
         return Status(LONE_NAME, 0, [LONE_NAME], 0, 0, 0)
     session, trainer = process.session, process.trainer
-    status = session.status()
-    run = status["view"]["state"]
+    status, view = session.status(), session.view()
     joined = trainer is not None and trainer.joined
     return Status(
         island=session.name,
         island_index=session.index,
-        islands=sorted(island["name"] for island in status["view"]["places"]),
-        round=trainer.state_version["round"] if trainer and joined else run["round"],
-        global_step=trainer.global_step if trainer and joined else run["step"],
+        islands=sorted(island["name"] for island in view["islands"]),
+        round=trainer.schedule.version.round if trainer and joined else view["state"]["round"],
+        global_step=trainer.schedule.global_step if trainer and joined else view["state"]["step"],
         bytes_sent=status["bytes_sent"],
         finished=trainer is not None and trainer.ending.finished,
     )

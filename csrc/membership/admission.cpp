@@ -1,180 +1,142 @@
-// Who belongs to the run, and whose state it goes on from.
-#include <set>
+#include "membership/admission.h"
 
-#include "membership/group.h"
+#include <limits>
 
 namespace zeroband {
 namespace {
 
-bool established(const Seat& seat) { return seat.report.live || seat.report.active; }
+constexpr int32_t kMaxIndex = 1 << 30;
 
-// The island that the others must agree with: a running one before a newcomer, then the earliest.
-template <class Earlier>
-const Seat* reference_of(const std::vector<Seat*>& seats, Earlier earlier) {
-  const auto best = std::ranges::min_element(seats, [&](const Seat* a, const Seat* b) {
-    if (a->report.live != b->report.live) return a->report.live;
-    if (a->report.live) return outranks(a->report.state, b->report.state);
-    return earlier(*a, *b);
-  });
-  return best == seats.end() ? nullptr : *best;
+bool established(const IslandRecord* island) {
+  return island->report().live || island->report().active;
 }
 
-std::string settings_difference(const Profile& newcomer, const Profile& run) {
-  for (const Setting& theirs : run.settings) {
-    const auto ours = std::ranges::find(newcomer.settings, theirs.name, &Setting::name);
-    const std::string value = ours == newcomer.settings.end() ? "unset" : ours->value;
-    if (value != theirs.value) {
-      return theirs.name + " is " + value + " here and " + theirs.value + " in the run";
+// The island that the others must agree with: the running one with most work, else the earliest.
+template <class Earlier>
+const IslandRecord* reference_of(const Islands& islands, Earlier earlier) {
+  return *std::ranges::min_element(islands, [&](const IslandRecord* a, const IslandRecord* b) {
+    if (a->report().live != b->report().live) return a->report().live;
+    if (a->report().live) return outranks(a->report().state, b->report().state);
+    return earlier(a, b);
+  });
+}
+
+// The islands of a running run narrow the range first, so that a newcomer cannot push them out.
+void screen_versions(Islands& islands, Screening& result) {
+  Islands ordered = islands;
+  std::ranges::stable_partition(ordered, established);
+  VersionRange common{0, std::numeric_limits<uint16_t>::max()};
+  for (IslandRecord* island : ordered) {
+    const VersionRange narrowed = overlap_of(common, island->profile.versions);
+    if (narrowed.empty()) {
+      result.refused.emplace_back(
+          island, Reason{incompatibility(island->profile.versions, common, "the run")});
+      std::erase(islands, island);
+    } else {
+      common = narrowed;
     }
   }
-  return "";
 }
 
-void screen_settings(Group& group) {
-  const Seat* reference =
-      reference_of(group.select([](const Seat&) { return true; }),
-                   [](const Seat& a, const Seat& b) { return established(a) && !established(b); });
-  for (Seat& seat : group.seats) {
-    if (seat.refusal.empty()) seat.refusal = settings_difference(seat.profile, reference->profile);
+void screen_profiles(Islands& islands, Screening& result) {
+  if (islands.empty()) return;
+  const IslandRecord* reference =
+      reference_of(islands, [](const IslandRecord* a, const IslandRecord* b) {
+        return established(a) && !established(b);
+      });
+  std::erase_if(islands, [&](IslandRecord* island) {
+    const Reason reason{settings_difference(island->profile.settings, reference->profile.settings)};
+    if (reason) result.refused.emplace_back(island, reason);
+    return static_cast<bool>(reason);
+  });
+}
+
+// The island's offer is not the run's, and will not become so by waiting.
+void refuse_or_correct(IslandRecord* island, const Offer& run, const std::string& difference,
+                       Screening& result) {
+  const Offer& own = *island->offer;
+  // A script's successive models may each have their own settings.
+  if (!difference.empty() && own.model.generation == run.model.generation) {
+    result.refused.emplace_back(island, Reason{difference});
+  } else if (own.adaptable) {
+    result.corrected.emplace_back(island, run.model);
+  } else {
+    result.refused.emplace_back(
+        island, Reason{"its model differs: " + first_difference(own.model, run.model)});
   }
 }
 
-void screen_models(Group& group) {
-  const auto offering =
-      group.select([](const Seat& seat) { return seat.offer && seat.refusal.empty(); });
-  const auto holder = std::ranges::find_if(
-      offering, [&](const Seat* seat) { return group.state.id != 0 && group.holds(*seat); });
-  const Seat* reference =
-      holder != offering.end() ? *holder : reference_of(offering, [](const Seat& a, const Seat& b) {
-        return std::pair(b.report.state.work, a.offered_at) <
-               std::pair(a.report.state.work, b.offered_at);
+void screen_offers(const Roster& roster, Islands islands, Screening& result) {
+  std::erase_if(islands, [](const IslandRecord* island) { return !island->offer; });
+  if (islands.empty()) return;
+  const auto holder = std::ranges::find_if(islands, [&](const IslandRecord* island) {
+    return roster.state.id != 0 && roster.holds(*island);
+  });
+  const bool held = holder != islands.end();
+  const IslandRecord* reference =
+      held ? *holder : reference_of(islands, [](const IslandRecord* a, const IslandRecord* b) {
+        return std::pair(b->report().state.work, a->offered_at) <
+               std::pair(a->report().state.work, b->offered_at);
       });
-  if (reference == nullptr) return;
   // A holder that has only just fetched the state still reports its earlier one.
-  const Lineage& run = holder != offering.end() ? group.state : reference->report.state;
+  const StateVersion& run = held ? roster.state : reference->report().state;
   if (run.revising) return;
-  for (Seat* seat : offering) {
-    const Lineage& own = seat->report.state;
-    const bool member = seat->report.live || seat->let_in;
-    if (seat->model == reference->model) {
-      if (!member && holder != offering.end() && own.work > 0 &&
-          own.history != group.state.history) {
-        seat->refusal =
-            "its checkpoint comes from a history unrelated to this run's; start it without the "
-            "checkpoint, or give it another ZEROBAND_RUN";
+  const RunTerms terms{reference->offer->settings, reference->offer->hardware};
+  for (IslandRecord* island : islands) {
+    const StateVersion& own = island->report().state;
+    const bool has_trained = island->report().live || island->let_in;
+    const bool same_model = island->model == reference->model;
+    const std::string difference = terms_difference(*island->offer, terms, same_model);
+    if (same_model && difference.empty()) {
+      if (!has_trained && held && own.work > 0 && own.history != run.history) {
+        result.refused.emplace_back(
+            island, Reason{"its checkpoint comes from a history unrelated to this run's; start it "
+                           "without the checkpoint, or give it another ZEROBAND_RUN",
+                           Cause::unrelated_history});
       }
       continue;
     }
-    const bool asks = seat->pending(OpKind::join) || seat->pending(OpKind::round);
-    // A member with more work, from the other side of a split, is about to bring its own model.
-    if (!asks || group.ahead(*seat) || (member && own.work > run.work)) continue;
-    // A correction names the group's state, so a running island waits until that is chosen.
-    if (seat->report.live && holder == offering.end()) continue;
-    if (seat->offer->adaptable) {
-      seat->correction = reference->offer->model;
-    } else {
-      seat->refusal =
-          "its model differs: " + first_difference(seat->offer->model, reference->offer->model);
-    }
+    const bool asks = island->pending(OpKind::join) || island->pending(OpKind::round);
+    // An island with more work, from the other side of a split, is about to bring its own model.
+    if (!asks || roster.ahead(*island) || (has_trained && own.work > run.work)) continue;
+    // A correction names the run's state, so a running island waits until that is chosen.
+    if (island->report().live && !held) continue;
+    refuse_or_correct(island, *reference->offer, difference, result);
   }
-}
-
-// A revision goes on without an island that was left behind as late while it was being agreed.
-bool is_held(const Group& group) {
-  const bool revised = group.state.revising && std::ranges::any_of(group.seats, [&](const Seat& s) {
-                         return group.ahead(s);
-                       });
-  return group.state.id != 0 && std::ranges::any_of(group.seats, [&](const Seat& seat) {
-           return group.holds(seat) && (!revised || seat.active() || seat.returning);
-         });
-}
-
-std::string describe(const Lineage& state) {
-  return "round " + std::to_string(state.round) + ", " + std::to_string(state.work) +
-         " island-steps";
 }
 
 }  // namespace
 
-void screen(Group& group) {
-  screen_settings(group);
-  screen_models(group);
+bool plausible(const Report& report) {
+  return report.index < kMaxIndex && report.next_index < kMaxIndex &&
+         report.metrics.bytes_per_second >= 0 && report.metrics.bytes_per_second < 1e15;
 }
 
-const Seat* settle_state(Group& group, Id random) {
-  const Lineage before = group.state;
-  const bool held = is_held(group);
-  const auto offering = group.select([](const Seat& seat) {
-    return seat.report.state.id != 0 && (seat.report.live || seat.pending(OpKind::join));
-  });
-  const bool may_start = offering.size() >= group.min_islands() ||
-                         std::ranges::any_of(offering, [](Seat* s) { return s->report.live; });
-  const Seat* best = nullptr;
-  for (const Seat* seat : offering) {
-    const Lineage& own = seat->report.state;
-    // Only more work interrupts a revision, or two groups could keep undoing each other's.
-    const bool may_tie = own.model == before.model && !group.ahead(*seat) && !before.revising;
-    const bool challenges = own.id != before.id && outranks(own, before) &&
-                            (seat->report.live || own.history == before.history) &&
-                            (own.work > before.work || may_tie);
-    // Beside a live state, a checkpoint counts only if it continues the same history.
-    const bool foreign = !seat->report.live && std::ranges::any_of(offering, [&](Seat* other) {
-      return other->report.live && other->report.state.history != own.history;
-    });
-    if ((held ? challenges : may_start && !foreign) &&
-        (best == nullptr || outranks(own, best->report.state))) {
-      best = seat;
-    }
+std::string flaw_in(const Hello& hello) {
+  const Profile& profile = hello.profile;
+  if (profile.id == 0 || profile.addresses.empty() || profile.versions.empty() ||
+      !plausible(hello.report)) {
+    return "its hello is malformed";
   }
-  if (best == nullptr) {
-    if (!held && before.id != 0) {
-      group.reasons.push_back("no island is left that holds the state of " + describe(before));
-      group.state = {};
-    }
-    return nullptr;
+  if (!hello.offer) return "";
+  if (hello.offer->layout.ranks != profile.addresses.size()) {
+    return "its layout is for another number of ranks";
   }
-
-  group.state = best->report.state;
-  if (group.state.history == 0) group.state.history = random;
-  const bool founding = !held && best->pending(OpKind::join);
-  for (Seat& seat : group.seats) {
-    seat.entering = false;
-    seat.place.founder = founding && seat.pending(OpKind::join) && seat.model == group.state.model;
+  try {
+    validate(hello.offer->model, hello.offer->layout);
+  } catch (const std::invalid_argument& error) {
+    return error.what();
   }
-  if (held) {
-    group.reasons.push_back("most work wins: the state of " + best->name() + " (" +
-                            describe(group.state) + ") replaces that of " + describe(before));
-  } else if (founding) {
-    group.reasons.push_back("starting from the weights of " + best->name() + " (" +
-                            describe(group.state) + ")");
-  }
-  return best;
+  return "";
 }
 
-void assign_indices(Group& group) {
-  // Indices in use for training come first, then those from checkpoints, then mere wishes.
-  auto seats = group.select([](const Seat&) { return true; });
-  std::ranges::stable_sort(seats, std::greater<>(), [](const Seat* seat) {
-    return std::tuple(seat->report.live, seat->report.index_firm, seat->has_view);
-  });
-  std::set<int32_t> taken;
-  std::vector<Seat*> unplaced;
-  for (Seat* seat : seats) {
-    // Other reports only echo a view, perhaps an old one.
-    const bool claims = !seat->has_view || (seat->report.index_firm && !seat->report.live);
-    const int32_t wish = claims ? seat->report.index : seat->place.index;
-    group.next_index = std::max({group.next_index, seat->report.next_index, wish + 1});
-    if (wish >= 0 && taken.insert(wish).second) {
-      seat->place.index = wish;
-    } else {
-      unplaced.push_back(seat);
-    }
-  }
-  for (Seat* seat : unplaced) {
-    if (seat->place.index < 0 || !taken.insert(seat->place.index).second) {
-      seat->place.index = group.next_index++;
-    }
-  }
+Screening screen(Roster& roster) {
+  Screening result;
+  Islands remaining = roster.all();
+  screen_versions(remaining, result);
+  screen_profiles(remaining, result);
+  screen_offers(roster, std::move(remaining), result);
+  return result;
 }
 
 }  // namespace zeroband

@@ -1,273 +1,252 @@
-// The coordinator's connections: who is seated, who is awaited, who has gone.
 #include "membership/coordinator.h"
+
+#include "base/text.h"
+#include "membership/admission.h"
+#include "membership/commit.h"
+#include "membership/indices.h"
+#include "membership/participation.h"
+#include "membership/state_choice.h"
+#include "membership/waiting.h"
 
 namespace zeroband {
 namespace {
 
-constexpr size_t kMaxIslands = 1024;
-constexpr size_t kRemembered = 256;
-constexpr int32_t kMaxIndex = 1 << 30;
+constexpr size_t kRememberedOutcomes = 32;
 
-bool plausible(const Report& report) {
-  return report.index < kMaxIndex && report.next_index < kMaxIndex &&
-         report.figures.bytes_per_second >= 0 && report.figures.bytes_per_second < 1e15;
+// The island's round timeout runs from the report that first has its round or call.
+bool begins_operation(const Report& before, const Report& after) {
+  return !before.operation || before.operation->kind == OpKind::join ||
+         (after.operation && after.operation->kind != before.operation->kind);
 }
 
-std::string flaw_in(const Hello& hello) {
-  if (hello.profile.id == 0 || hello.profile.addresses.empty() || !plausible(hello.report)) {
-    return "its hello is malformed";
-  }
-  if (!hello.offer) return "";
-  if (hello.offer->layout.ranks != hello.profile.addresses.size()) {
-    return "its layout is for another number of ranks";
-  }
-  try {
-    validate(hello.offer->model, hello.offer->layout);
-  } catch (const std::invalid_argument& error) {
-    return error.what();
-  }
-  return "";
+std::vector<Phase> phases_of(const Roster& roster) {
+  std::vector<Phase> phases;
+  phases.reserve(roster.islands.size());
+  for (const IslandRecord& island : roster.islands) phases.push_back(island.phase());
+  return phases;
 }
 
 }  // namespace
 
-Seat* Coordinator::find(ConnectionId connection) {
-  const auto found = std::ranges::find(group_.seats, connection, &Seat::connection);
-  return found == group_.seats.end() ? nullptr : &*found;
-}
-
 void Coordinator::on_hello(Time now, ConnectionId connection, Hello hello) {
-  now_ = now;
-  std::string flaw = flaw_in(hello);
-  const Seat* known = find(connection);
-  if (known != nullptr && known->profile.id != hello.profile.id) flaw = "it changed its identity";
-  if (known == nullptr && group_.seats.size() + contenders_.size() >= kMaxIslands) {
-    flaw = "a run has at most " + std::to_string(kMaxIslands) + " islands";
-  }
-  if (!flaw.empty()) {
-    if (known != nullptr) unseat(*known, "");
-    refuse(connection, hello.profile.name, flaw);
-  } else {
-    std::erase_if(contenders_, [&](const Contender& c) { return c.connection == connection; });
-    contenders_.push_back({connection, std::move(hello), 0});
-  }
-  reconcile();
-}
-
-// A name in use goes to the newcomer only once its holder has failed to answer.
-void Coordinator::settle_contenders() {
-  for (Contender& contender : std::exchange(contenders_, {})) {
-    const Profile& profile = contender.hello.profile;
-    const auto holder = std::ranges::find(group_.seats, profile.name, &Seat::name);
-    if (holder == group_.seats.end() || holder->profile.id == profile.id) {
-      seat(contender.connection, std::move(contender.hello));
-    } else if (contender.challenge != 0 && holder->report.seen >= contender.challenge) {
-      refuse(contender.connection, profile.name,
-             "a live island already has the name " + profile.name +
-                 "; give each its own ZEROBAND_ISLAND");
-    } else {
-      if (contender.challenge == 0) {
-        contender.challenge = ++serial_;
-        letters_.push_back({holder->connection, Ping{serial_, ""}});
-      }
-      contenders_.push_back(std::move(contender));
-    }
-  }
-}
-
-void Coordinator::seat(ConnectionId connection, Hello hello) {
-  Seat* seat = find(connection);
-  if (seat == nullptr) {
-    for (const Seat* stale :
-         group_.select([&](const Seat& other) { return other.profile.id == hello.profile.id; })) {
-      letters_.push_back({stale->connection, std::nullopt});
-      unseat(*stale, "");
-    }
-    seat = &group_.seats.emplace_back();
-    seat->connection = connection;
-    seat->returning = hello.report.active;
-    seat->place = {
-        .id = hello.profile.id, .name = hello.profile.name, .addresses = hello.profile.addresses};
-    for (const auto& [name, index] : former_indices_) {
-      if (name == hello.profile.name) seat->place.index = index;
-    }
-    seat->profile = std::move(hello.profile);
-  }
-  if (hello.offer) {
-    seat->model = identify(hello.offer->model);
-    seat->layout = identify(hello.offer->model, hello.offer->layout);
-    seat->place.traits = hello.offer->traits;
-    seat->offer = std::move(hello.offer);
-    seat->offered_at = ++serial_;
-  }
-  seat->report = std::move(hello.report);
-  seat->report.state.model = seat->model;
-  if (!seat->offer) seat->report.state = {};
-  seat->peers = std::move(hello.peers);
-  seat->heard = seat->operation_since = now_;
-  if (hello.last_outcome) remember(*hello.last_outcome);
-  std::erase_if(awaited_,
-                [&](const auto& entry) { return entry.second.peer.name == seat->name(); });
-  std::erase(departed_, seat->profile.id);
-  // A new coordinator gathers the group of the first running island that reaches it.
-  if (!group_.started && (seat->report.active || seat->report.live)) {
-    for (const Peer& peer : seat->peers) await(peer, Time(seat->profile.heartbeat_timeout_ms));
-  }
+  connections_.on_hello(connection, std::move(hello));
+  reconcile(now);
 }
 
 void Coordinator::on_report(Time now, ConnectionId connection, Report report) {
-  now_ = now;
-  Seat* seat = find(connection);
-  if (seat == nullptr) {
-    const auto waiting = std::ranges::find(contenders_, connection, &Contender::connection);
-    if (waiting == contenders_.end() || !plausible(report)) return;
-    waiting->hello.report = std::move(report);
-    letters_.push_back({connection, Ping{0, "the earlier island of this name to time out"}});
-    return;
+  IslandRecord* island = roster_.find(connection);
+  if (island == nullptr) return connections_.on_contender_report(connection, std::move(report));
+  island->heard = now;
+  if (island->is_stale(report) || !plausible(report)) return;
+  Report before = island->report();
+  if (begins_operation(before, report)) island->operation_since = now;
+  if (report.metrics.bytes_per_second != before.metrics.bytes_per_second) speeds_changed_ = true;
+  island->set_report(std::move(report));
+  if (calls_for_decision(*island, std::move(before))) reconcile(now);
+}
+
+// A cycle takes time in proportion to the number of islands, and each of them reports several times
+// a round. So there is none for a heartbeat, for an arrival at the operation that is under way, or
+// for any vote but the last.
+bool Coordinator::calls_for_decision(const IslandRecord& island, Report before) const {
+  if (connections_.has_contenders()) return true;
+  const Report& report = island.report();
+  before.seen = report.seen;
+  before.attempt = report.attempt;
+  before.metrics = report.metrics;
+  if (before == report) return false;
+  if (!before.operation && follows_the_others(roster_, island)) before.operation = report.operation;
+  before.vote = report.vote;
+  before.call = report.call;
+  if (before != report || remembered(report.vote) != nullptr) return true;
+  if (report.call && (report.call->failed != 0 || remembered(report.call->vote) != nullptr)) {
+    return true;
   }
-  seat->heard = now;
-  if (report.seen < seat->must_see || !plausible(report)) return;
-  report.state.model = seat->model;
-  if (!seat->offer) report.state = {};
-  if (!seat->report.operation || seat->pending(OpKind::join)) seat->operation_since = now;
-  seat->report.seen = report.seen;
-  seat->report.figures = report.figures;
-  if (seat->report == report && contenders_.empty()) return;
-  seat->report = std::move(report);
-  reconcile();
+  const View& view = publisher_.view();
+  return all_voted(roster_, view) || all_voted_on_concurrent_call(roster_, view);
 }
 
-void Coordinator::on_gone(Time now, ConnectionId connection, const std::string& how) {
-  now_ = now;
-  std::erase_if(contenders_, [&](const Contender& c) { return c.connection == connection; });
-  if (const Seat* seat = find(connection)) {
-    unseat(*seat, how);
-    reconcile();
-  }
-}
-
-void Coordinator::unseat(const Seat& seat, const std::string& how) {
-  if (!how.empty()) group_.reasons.push_back(seat.name() + " " + how);
-  redo_ = redo_ || seat.place.taking_part;
-  departed_.push_back(seat.profile.id);
-  former_indices_.emplace_back(seat.name(), seat.place.index);
-  if (departed_.size() > kRemembered) departed_.pop_front();
-  if (former_indices_.size() > kRemembered) former_indices_.pop_front();
-  group_.seats.remove_if([&](const Seat& each) { return &each == &seat; });
-}
-
-void Coordinator::refuse(ConnectionId connection, const std::string& name,
-                         const std::string& reason) {
-  group_.reasons.push_back(name + " was refused: " + reason);
-  letters_.push_back({connection, Refusal{reason}});
-  letters_.push_back({connection, std::nullopt});
-}
-
-void Coordinator::await(const Peer& peer, Time timeout) {
-  if (std::ranges::find(departed_, peer.id) == departed_.end() &&
-      std::ranges::find(group_.seats, peer.name, &Seat::name) == group_.seats.end() &&
-      awaited_.size() < kMaxIslands) {
-    awaited_.try_emplace(peer.id, Awaited{peer, now_ + timeout});
-  }
-}
-
-void Coordinator::on_dead(Id island) {
-  const auto found = awaited_.find(island);
-  if (found != awaited_.end()) found->second.deadline = Time::min();
+void Coordinator::on_gone(Time now, ConnectionId connection, EventKind kind,
+                          const std::string& how) {
+  if (connections_.on_gone(connection, kind, how)) reconcile(now);
 }
 
 void Coordinator::on_pause(Time now, ConnectionId own, Time hold) {
-  now_ = now;
-  for (auto& [id, entry] : awaited_) entry.deadline = std::max(entry.deadline, now + hold);
-  for (const Seat* seat : group_.select([&](const Seat& s) { return s.connection != own; })) {
-    const Peer peer{seat->profile.id, seat->name(), seat->profile.addresses.front(), false};
-    letters_.push_back({seat->connection, std::nullopt});
-    unseat(*seat, "");
-    std::erase(departed_, peer.id);
-    await(peer, hold);
-  }
-  for (Seat& seat : group_.seats) seat.heard = seat.operation_since = now;
+  connections_.reset(now, own, hold);
+  settled_ = false;
 }
 
 void Coordinator::tick(Time now) {
-  now_ = now;
-  for (const Seat* silent : group_.select([&](const Seat& seat) {
-         return now - seat.heard > Time(seat.profile.heartbeat_timeout_ms);
-       })) {
-    letters_.push_back({silent->connection, std::nullopt});
-    unseat(*silent, "was silent for ZEROBAND_HEARTBEAT_TIMEOUT");
+  const bool expired = connections_.expire(now);
+  const bool may_rebalance = speeds_changed_ && !roster_.any(&IslandRecord::waits_for_others);
+  if (expired || !settled_ || may_rebalance || someone_is_overdue(roster_, now)) reconcile(now);
+  ping(now);
+}
+
+void Coordinator::reconcile(Time now) {
+  const std::vector<Phase> phases = phases_of(roster_);
+  bool changed = false;
+  settled_ = speeds_changed_ = false;
+  for (;; changed = true) {
+    for (Outcome& outcome : connections_.settle_contenders(now)) remember(std::move(outcome));
+    repeat_outcomes();
+    if (connections_.awaits_anyone()) return;
+    if (apply_screening() || update_state(now)) continue;
+    assign_indices(roster_);
+    decide_participation(roster_, now);
+    log_.add(now, roster_.events);
+    changed = publisher_.publish(roster_, info(), outbox_) || changed;
+    // The call goes first: after the round's commit its ballot would be void.
+    if (!commit_concurrent_call() && !commit_operation()) break;
   }
-  std::erase_if(awaited_, [&](const auto& entry) {
-    if (now < entry.second.deadline) return false;
-    group_.reasons.push_back(entry.second.peer.name + " was lost with the last coordinator");
-    departed_.push_back(entry.first);
+  settled_ = !changed && phases == phases_of(roster_);
+}
+
+// True if any island was refused.
+bool Coordinator::apply_screening() {
+  Screening screening = screen(roster_);
+  for (auto& [island, model] : screening.corrected) {
+    end_operation(*island, {.error = {"the run has another model"},
+                            .state = roster_.state,
+                            .model = std::move(model)});
+  }
+  for (const auto& [island, reason] : screening.refused) connections_.refuse(*island, reason);
+  return !screening.refused.empty();
+}
+
+// True if the run has changed to some island's state.
+bool Coordinator::update_state(Time now) {
+  const IslandRecord* source =
+      choose_state(roster_, mix(publisher_.view().salt, outbox_.next_serial()));
+  if (source == nullptr) return false;
+  // It is the first to arrive from the other side of a split. The work of the rest must count too.
+  if (roster_.started && source->report().active && !source->has_view) {
+    connections_.await_peers_of(*source, now);
+  }
+  return true;
+}
+
+bool Coordinator::commit_concurrent_call() {
+  const View& view = publisher_.view();
+  if (!all_voted_on_concurrent_call(roster_, view)) return false;
+  const Islands voters = roster_.participants();
+  const Outcome outcome = concurrent_call_outcome(voters, roster_.state, view.concurrent_ballot());
+  publisher_.count_concurrent_commit();
+  remember(outcome);
+  for (IslandRecord* voter : voters) end_concurrent_call(*voter, outcome);
+  return true;
+}
+
+// True if the votes changed anything.
+bool Coordinator::commit_operation() {
+  const View& view = publisher_.view();
+  const Islands voters = roster_.participants();
+  if (!all_voted(roster_, view) && !call_mismatch(voters)) return false;
+  const bool is_round = voters.front()->pending(OpKind::round);
+  if (is_round && must_redo_round(voters)) {
+    roster_.redo = true;
     return true;
-  });
-  reconcile();
-  const auto due = group_.select([&](const Seat& seat) {
-    return now - seat.pinged >= Time(seat.profile.heartbeat_timeout_ms) / kBeatsPerTimeout;
+  }
+  Outcome outcome = is_round ? round_outcome(voters, roster_.state, view.ballot())
+                             : call_outcome(voters, roster_.state, view.ballot());
+  roster_.state = outcome.state;
+  publisher_.count_commit(outcome.state);
+  remember(outcome);
+  for (IslandRecord& island : roster_.islands) {
+    if (is_round) island.view.scale = 1;
+    if (island.view.taking_part) {
+      end_operation(island, outcome);
+    } else {
+      outcome.serial = outbox_.next_serial();
+      outbox_.send(island.connection, outcome);
+    }
+  }
+  return true;
+}
+
+// Has corrupt states discarded or, if there are none, bad updates scaled down.
+bool Coordinator::must_redo_round(const Islands& voters) {
+  const Islands corrupt = digest_minority(voters);
+  for (IslandRecord* island : corrupt) {
+    roster_.log(EventKind::state_repaired,
+                "the digest of " + island->name() + " differs: repairing its state");
+    const Discard discard{outbox_.next_serial()};
+    island->on_discard_sent(discard);
+    outbox_.send(island->connection, discard);
+  }
+  return !corrupt.empty() || rescale(voters, roster_);
+}
+
+void Coordinator::remember(Outcome outcome) {
+  if (std::ranges::find(outcomes_, outcome.ballot, &Outcome::ballot) != outcomes_.end()) return;
+  outcomes_.push_back(std::move(outcome));
+  if (outcomes_.size() > kRememberedOutcomes) outcomes_.pop_front();
+}
+
+const Outcome* Coordinator::remembered(const std::optional<Vote>& vote) const {
+  if (!vote) return nullptr;
+  const auto found = std::ranges::find(outcomes_, vote->ballot, &Outcome::ballot);
+  return found == outcomes_.end() ? nullptr : &*found;
+}
+
+// If any island has committed a ballot, so does every island that voted on it. A concurrent call
+// comes before its round, as it did at the commit.
+void Coordinator::repeat_outcomes() {
+  for (IslandRecord& island : roster_.islands) {
+    const Report& report = island.report();
+    if (const Outcome* outcome = report.call ? remembered(report.call->vote) : nullptr) {
+      end_concurrent_call(island, *outcome);
+    }
+    if (const Outcome* outcome = remembered(report.vote)) end_operation(island, *outcome);
+  }
+}
+
+void Coordinator::end_operation(IslandRecord& island, Outcome outcome) {
+  outcome.serial = outbox_.next_serial();
+  island.on_outcome_sent(outcome);
+  outbox_.send(island.connection, std::move(outcome));
+}
+
+void Coordinator::end_concurrent_call(IslandRecord& island, Outcome outcome) {
+  outcome.serial = outbox_.next_serial();
+  island.on_concurrent_outcome_sent(outcome);
+  outbox_.send(island.connection, std::move(outcome));
+}
+
+void Coordinator::ping(Time now) {
+  const Islands due = roster_.select([&](const IslandRecord& island) {
+    return now - island.pinged >= island.heartbeat_timeout() / kBeatsPerTimeout;
   });
   const std::string text = due.empty() ? "" : waiting();
-  for (Seat* seat : due) {
-    seat->pinged = now;
-    letters_.push_back({seat->connection, Ping{++serial_, text}});
+  for (IslandRecord* island : due) {
+    island->pinged = now;
+    outbox_.send(island->connection, Ping{outbox_.next_serial(), text});
   }
 }
 
 std::string Coordinator::waiting() {
   std::vector<std::string> names;
-  names.reserve(awaited_.size());
-  for (const auto& [id, entry] : awaited_) names.push_back(entry.peer.name);
-  return names.empty() ? whom_awaited(group_) : list_of(names) + " to find the new coordinator";
+  for (const Peer& peer : connections_.awaited()) names.push_back(peer.name);
+  return names.empty() ? whom_awaited(roster_) : list_of(names) + " to find the new coordinator";
 }
 
-std::vector<ConnectionId> Coordinator::connections() const {
-  std::vector<ConnectionId> all;
-  for (const Seat& seat : group_.seats) all.push_back(seat.connection);
-  for (const Contender& contender : contenders_) all.push_back(contender.connection);
-  return all;
+bool Coordinator::has_island_at(const std::string& address) const {
+  return roster_.any(
+      [&](const IslandRecord& island) { return island.profile.addresses.front() == address; });
 }
 
-std::vector<Peer> Coordinator::awaited() const {
-  std::vector<Peer> peers;
-  peers.reserve(awaited_.size());
-  for (const auto& [id, entry] : awaited_) peers.push_back(entry.peer);
-  return peers;
+CoordinatorInfo Coordinator::info() const {
+  CoordinatorInfo info = self_;
+  info.islands = static_cast<uint32_t>(roster_.islands.size());
+  info.accepts = info.accepts || info.islands > 1;
+  return info;
 }
 
-bool Coordinator::seats(const std::string& address) const {
-  return std::ranges::any_of(
-      group_.seats, [&](const Seat& seat) { return seat.profile.addresses.front() == address; });
-}
-
-Host Coordinator::host() const {
-  Host host = host_;
-  host.islands = static_cast<uint32_t>(group_.seats.size());
-  host.accepts = host.accepts || host.islands > 1;
-  return host;
-}
-
-Survey Coordinator::survey(Time now) {
-  Survey survey{.coordinator = host_.name, .state = group_.state, .waiting = waiting()};
-  for (const Seat& seat : group_.seats) {
-    std::string activity = "training";
-    if (seat.place.behind) {
-      activity = "fetching state";
-    } else if (!seat.place.blocked.empty()) {
-      activity = "waiting";
-    } else if (seat.report.operation) {
-      activity = seat.pending(OpKind::call) ? "in a call" : "in a round";
-    } else if (!seat.active()) {
-      activity = seat.report.live ? "late" : "starting";
-    }
-    if (now - seat.heard > Time(seat.profile.heartbeat_timeout_ms) / 2) activity = "silent";
-    survey.islands.push_back({seat.place, activity, seat.report.figures});
-    survey.settings = seat.profile.settings;
-  }
-  for (const auto& [when, text] : events_) {
-    survey.events.push_back({std::chrono::duration<double>(now - when).count(), text});
-  }
-  return survey;
+RunStatus Coordinator::status(Time now) {
+  RunStatus status = status_of(roster_, log_, now);
+  status.coordinator = self_.name;
+  status.waiting = waiting();
+  return status;
 }
 
 }  // namespace zeroband

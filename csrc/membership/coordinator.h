@@ -1,85 +1,68 @@
-// The coordinator of one group of islands: messages and ticks in, messages out.
+// The coordinator of a run, or of one side of a split: messages and ticks in, messages out.
+//
+// Whatever happens, it updates its roster and then runs one cycle, reconcile(), which draws every
+// decision from the roster as it now is.
 #pragma once
 
 #include <deque>
-#include <map>
-#include <utility>
 
-#include "membership/group.h"
+#include "membership/connections.h"
+#include "membership/run_status.h"
+#include "membership/view_publisher.h"
 
 namespace zeroband {
 
-// Silence is judged over this many heartbeats.
-constexpr int kBeatsPerTimeout = 8;
-
-struct Letter {
-  ConnectionId connection = 0;
-  std::optional<Message> message;  // None closes the connection.
-};
-
 class Coordinator {
  public:
-  Coordinator(Host host, Id salt, Time now) : host_(std::move(host)), salt_(salt), now_(now) {}
+  Coordinator(CoordinatorInfo self, Id salt) : self_(std::move(self)), publisher_(salt) {}
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
 
   void on_hello(Time now, ConnectionId connection, Hello hello);
   void on_report(Time now, ConnectionId connection, Report report);
-  void on_gone(Time now, ConnectionId connection, const std::string& how);
+  // `how` completes a sentence that begins with the island's name.
+  void on_gone(Time now, ConnectionId connection, EventKind kind, const std::string& how);
   void tick(Time now);
 
-  // Nothing listens where this island did, so it will not come.
-  void on_dead(Id island);
+  // Nothing listens where this awaited island did, so it will not come.
+  void on_dead(Id island) { connections_.stop_awaiting(island); }
   // Others may have gone on without this process: they must say hello again before any commit.
   void on_pause(Time now, ConnectionId own, Time hold);
 
-  std::vector<Letter> take_letters() { return std::exchange(letters_, {}); }
-  [[nodiscard]] std::vector<ConnectionId> connections() const;
-  [[nodiscard]] std::vector<Peer> awaited() const;
-  [[nodiscard]] bool seats(const std::string& address) const;
-  [[nodiscard]] Host host() const;
-  Survey survey(Time now);
+  std::vector<Send> take_sends() { return outbox_.take(); }
+  [[nodiscard]] const Connections& connections() const { return connections_; }
+  [[nodiscard]] bool has_island_at(const std::string& address) const;
+  [[nodiscard]] CoordinatorInfo info() const;
+  RunStatus status(Time now);
 
  private:
-  struct Awaited {
-    Peer peer;
-    Time deadline;
-  };
-  struct Contender {
-    ConnectionId connection;
-    Hello hello;
-    uint64_t challenge;  // If the island of that name sees this serial, it is alive.
-  };
+  [[nodiscard]] bool calls_for_decision(const IslandRecord& island, Report before) const;
+  void reconcile(Time now);
+  bool apply_screening();
+  bool update_state(Time now);
+  bool commit_concurrent_call();
+  bool commit_operation();
+  bool must_redo_round(const Islands& voters);
 
-  Seat* find(ConnectionId connection);
-  void seat(ConnectionId connection, Hello hello);
-  void unseat(const Seat& seat, const std::string& how);
-  void refuse(ConnectionId connection, const std::string& name, const std::string& reason);
-  void await(const Peer& peer, Time timeout);
-  void settle_contenders();
-
-  void reconcile();
+  void remember(Outcome outcome);
+  [[nodiscard]] const Outcome* remembered(const std::optional<Vote>& vote) const;
   void repeat_outcomes();
-  void send_corrections();
-  bool drop_refused();
-  void publish();
-  bool judge();
-  void remember(const Outcome& outcome);
-  void deliver(Seat& seat, Outcome outcome, bool ends_operation);
+  void end_operation(IslandRecord& island, Outcome outcome);
+  void end_concurrent_call(IslandRecord& island, Outcome outcome);
+
+  void ping(Time now);
   std::string waiting();
 
-  Host host_;
-  Id salt_;
-  Time now_;
-  Group group_;
-  View view_;
-  bool redo_ = false;
-  uint64_t serial_ = 0;
-  std::map<Id, Awaited> awaited_;
-  std::vector<Contender> contenders_;
-  std::deque<Id> departed_;
-  std::deque<std::pair<std::string, int32_t>> former_indices_;
-  std::deque<Outcome> outcomes_;
-  std::deque<std::pair<Time, std::string>> events_;
-  std::vector<Letter> letters_;
+  CoordinatorInfo self_;
+  Roster roster_;
+  Outbox outbox_;
+  Connections connections_{roster_, outbox_};
+  ViewPublisher publisher_;
+  EventLog log_;
+  std::deque<Outcome> outcomes_;  // The latest commits, here or under an earlier coordinator.
+  // One decision can lead to another, so ticks repeat the cycle until it changes nothing.
+  bool settled_ = false;
+  bool speeds_changed_ = false;  // Since the last cycle, so other shares may now be better.
 };
 
 }  // namespace zeroband

@@ -3,12 +3,19 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "run/island.h"
-#include "run/switchboard.h"
+#include "diloco/diloco_schedule.h"
+#include "diloco/gradient_mean.h"
+#include "diloco/gradient_schedule.h"
+#include "diloco/outer_optimizer.h"
+#include "diloco/plan.h"
+#include "python/json.h"
+#include "runtime/session.h"
+#include "runtime/standalone_coordinator.h"
+#include "runtime/status_client.h"
 
 namespace py = pybind11;
 
-namespace zeroband {
+namespace zeroband::python {
 namespace {
 
 using Unlocked = py::call_guard<py::gil_scoped_release>;
@@ -27,33 +34,41 @@ ShardArrays arrays_of(const Arrays& arrays) {
 
 Time from_seconds(double seconds) { return Time(static_cast<int64_t>(seconds * 1000)); }
 
+template <class T>
+std::shared_ptr<T> mode_for(const std::string& offer, uint32_t rank) {
+  return std::make_shared<T>(std::make_shared<LocalModel>(from_json<Offer>(offer), rank));
+}
+
+template <class T>
+T schedule_for(const std::string& policy, Id island, const std::string& name) {
+  return {from_json<Policy>(policy), island, name};
+}
+
 void bind_kernels(py::module_& module) {
   py::enum_<DType>(module, "DType")
       .value("float32", DType::float32)
       .value("bfloat16", DType::bfloat16)
       .value("float16", DType::float16);
-  py::enum_<Codec>(module, "Codec")
-      .value("fp32", Codec::fp32)
-      .value("bf16", Codec::bf16)
-      .value("int8", Codec::int8)
-      .value("int4", Codec::int4);
-  module.def("encoded_bytes", encoded_bytes);
+  py::enum_<CodecId> codec_ids(module, "Codec");
+  for (const Codec* codec : codecs())
+    codec_ids.value(std::string(codec->name()).c_str(), codec->id());
+  module.def("encoded_bytes",
+             [](CodecId id, size_t count) { return codec_of(id).max_bytes(count); });
   module.def(
       "encode_pseudo_gradient",
-      [](Codec codec, uintptr_t anchor, uintptr_t weights, DType dtype, size_t count,
+      [](CodecId id, uintptr_t anchor, uintptr_t weights, DType dtype, size_t count,
          uintptr_t out) {
-        std::vector<float> piece(kChunkValues);
         for (size_t first = 0; first < count; first += kChunkValues) {
-          const auto values = std::span(piece).first(std::min(kChunkValues, count - first));
+          const std::span<float> values = scratch_floats(std::min(kChunkValues, count - first));
           pseudo_gradient(at<float>(anchor) + first,
                           at<std::byte>(weights) + (first * element_bytes(dtype)), dtype, 1,
                           values);
-          encode(codec, values, at<std::byte>(out) + encoded_bytes(codec, first));
+          out += codec_of(id).encode(values, at<std::byte>(out));
         }
       },
       Unlocked());
-  module.def("decode", [](Codec codec, uintptr_t in, size_t count, uintptr_t out) {
-    decode(codec, at<std::byte>(in), {at<float>(out), count});
+  module.def("decode", [](CodecId id, uintptr_t in, size_t count, uintptr_t out) {
+    codec_of(id).decode(at<std::byte>(in), {at<float>(out), count});
   });
   module.def(
       "shift",
@@ -80,92 +95,196 @@ void bind_state(py::module_& module) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.data()),
                                static_cast<py::ssize_t>(buffer.size()));
       });
-  py::class_<OuterState, std::shared_ptr<OuterState>>(module, "OuterState")
-      .def(py::init([](const std::string& offer, uint32_t rank, bool outer_step, Codec codec,
-                       float lr, float momentum, uint32_t fragments) {
-        return std::make_shared<OuterState>(std::make_shared<Holding>(
-            from_json<Offer>(offer), rank, Rules{outer_step, codec, {lr, momentum}, fragments}));
-      }))
-      .def("anchor", &OuterState::anchor)
-      .def("momentum", &OuterState::momentum)
+  module.def("assign_fragments", [](const std::vector<int64_t>& volumes, uint32_t fragments) {
+    return assign_fragments(volumes, fragments);
+  });
+  py::class_<Mode, std::shared_ptr<Mode>>(module, "Mode")
+      .def("shards",
+           [](const Mode& mode) {
+             const LocalModel& model = *mode.model();
+             std::vector<std::tuple<uint32_t, std::vector<int64_t>, size_t>> shards;
+             for (size_t i = 0; i < model.shards.size(); ++i) {
+               shards.emplace_back(model.shards[i].parameter, model.shards[i].box.offset,
+                                   model.offsets[i]);
+             }
+             return shards;
+           })
       .def(
           "apply",
-          [](OuterState& state, Ticket& ticket, const Arrays& weights) {
-            if (const auto update = std::exchange(ticket.result().update, std::nullopt)) {
-              state.apply(*update, arrays_of(weights));
+          [](Mode& mode, Work& work, const Arrays& out) {
+            if (const auto update = std::exchange(work.result().round.update, std::nullopt)) {
+              mode.apply(*update, arrays_of(out));
             }
           },
           Unlocked());
-  py::enum_<Ticket::Status>(module, "TicketStatus")
-      .value("pending", Ticket::Status::pending)
-      .value("needs_snapshot", Ticket::Status::needs_snapshot)
-      .value("done", Ticket::Status::done);
-  py::class_<Ticket, std::shared_ptr<Ticket>>(module, "Ticket")
+  py::class_<OuterOptimizer, Mode, std::shared_ptr<OuterOptimizer>>(module, "OuterOptimizer")
+      .def(py::init(&mode_for<OuterOptimizer>))
+      .def("anchor", &OuterOptimizer::anchor)
+      .def("momentum", &OuterOptimizer::momentum);
+  py::class_<GradientMean, Mode, std::shared_ptr<GradientMean>>(module, "GradientMean")
+      .def(py::init(&mode_for<GradientMean>));
+  py::enum_<Work::Status>(module, "WorkStatus")
+      .value("pending", Work::Status::pending)
+      .value("needs_snapshot", Work::Status::needs_snapshot)
+      .value("done", Work::Status::done);
+  py::class_<Work, std::shared_ptr<Work>>(module, "Work")
       .def(
-          "wait",
-          [](Ticket& ticket, double seconds) { return ticket.wait_for(from_seconds(seconds)); },
+          "wait", [](Work& work, double seconds) { return work.wait_for(from_seconds(seconds)); },
           Unlocked())
-      .def("outcome", [](Ticket& ticket) { return to_json(ticket.result().outcome); })
-      .def("places", [](Ticket& ticket) { return to_json(ticket.result().places); })
-      .def("adopted", [](Ticket& ticket) { return ticket.result().adopted; })
-      .def("snapshot", [](Ticket& ticket) { return ticket.result().snapshot; });
+      .def("outcome", [](Work& work) { return to_json(work.result().outcome); })
+      .def("islands", [](Work& work) { return to_json(work.result().islands); })
+      .def("adopted", [](Work& work) { return work.result().round.adopted; })
+      .def("snapshot", [](Work& work) { return work.result().round.snapshot; });
 }
 
-void bind_island(py::module_& module) {
-  py::class_<Access>(module, "Access").def(py::init<std::vector<int>, std::string, bool>());
-  py::class_<Island, std::shared_ptr<Island>>(module, "Island")
-      .def(py::init([](const std::string& config, const Access& access) {
-        return std::make_shared<Island>(from_json<IslandConfig>(config), access);
-      }))
-      .def("close", &Island::close, Unlocked())
-      .def("claim_index", &Island::claim_index)
-      .def("prepare_for_calls", &Island::prepare_for_calls)
-      .def("attach",
-           [](Island& island, std::shared_ptr<OuterState> state, const std::string& lineage,
-              bool adaptable) {
-             island.attach(std::move(state), from_json<Lineage>(lineage), adaptable);
+void bind_schedule_records(py::module_& module) {
+  py::enum_<StepAction>(module, "StepAction")
+      .value("none", StepAction::none)
+      .value("join", StepAction::join)
+      .value("begin", StepAction::begin)
+      .value("begin_overlapped", StepAction::begin_overlapped)
+      .value("begin_closing", StepAction::begin_closing)
+      .value("begin_again", StepAction::begin_again)
+      .value("finish", StepAction::finish);
+  py::enum_<Effect>(module, "Effect")
+      .value("none", Effect::none)
+      .value("apply", Effect::apply)
+      .value("adopt", Effect::adopt)
+      .value("merge", Effect::merge)
+      .value("discard", Effect::discard)
+      .value("resend", Effect::resend)
+      .value("conform", Effect::conform);
+  py::enum_<Occasion>(module, "Occasion")
+      .value("step", Occasion::step)
+      .value("land", Occasion::land)
+      .value("other", Occasion::other);
+  py::class_<Operation>(module, "Operation").def_readonly("weight", &Operation::weight);
+  py::class_<StateVersion>(module, "StateVersion")
+      .def_readonly("id", &StateVersion::id)
+      .def_readonly("round", &StateVersion::round)
+      .def_readonly("step", &StateVersion::step)
+      .def_readonly("islands", &StateVersion::islands)
+      .def_readonly("first", &StateVersion::first)
+      .def_readonly("revising", &StateVersion::revising)
+      .def_readonly("end", &StateVersion::end);
+}
+
+void bind_schedules(py::module_& module) {
+  py::class_<Schedule>(module, "Schedule")
+      .def_readonly_static("MAX_BAD_ROUNDS", &Schedule::kMaxBadRounds)
+      .def_property_readonly("version", &Schedule::version, py::return_value_policy::copy)
+      .def_property_readonly("fragment", [](Schedule& s) { return s.version().plan.fragment; })
+      .def_property_readonly("steps", [](Schedule& s) { return s.counts().steps; })
+      .def_property_readonly("round_at", [](Schedule& s) { return s.counts().round_at; })
+      .def_property_readonly("in_flight", &Schedule::in_flight)
+      .def_property_readonly("global_step", &Schedule::global_step)
+      .def_property_readonly("unshared_steps", &Schedule::unshared_steps)
+      .def_property_readonly("keeps_failing", &Schedule::keeps_failing)
+      .def_property("total", &Schedule::total, &Schedule::set_total)
+      .def_property_readonly("finished", &Schedule::finished)
+      .def("take_end", &Schedule::take_end)
+      .def("reopen", &Schedule::reopen)
+      .def("join", &Schedule::join)
+      .def("resend", &Schedule::resend)
+      .def("poll", &Schedule::poll)
+      .def("on_join",
+           [](Schedule& schedule, Work& work, bool keeps_steps) {
+             const Result& result = work.result();
+             return schedule.on_join(result.outcome, result.round.adopted != nullptr, keeps_steps);
            })
-      .def("begin",
-           [](Island& island, const std::string& operation, const Arrays& weights, Id digest) {
-             return island.begin(from_json<Operation>(operation), arrays_of(weights), digest);
+      .def("finish",
+           [](Schedule& schedule, Work& work) {
+             return schedule.finish(work.result().outcome, work.result().round.adopted != nullptr);
+           })
+      .def("save", [](const Schedule& schedule) { return to_json(schedule.save()); })
+      .def("restore",
+           [](Schedule& schedule, const std::optional<std::string>& saved) {
+             schedule.restore(saved ? std::optional(from_json<SavedSchedule>(*saved))
+                                    : std::nullopt);
+           })
+      .def("take_back_round", &Schedule::take_back_round)
+      .def("mark_final", &Schedule::mark_final)
+      .def("set_state_id", &Schedule::set_state_id)
+      .def("revise", &Schedule::revise)
+      .def("conform_to", &Schedule::conform_to)
+      .def("outbid", &Schedule::outbid)
+      .def("succeed", &Schedule::succeed)
+      .def("forget_steps", &Schedule::forget_steps);
+  py::class_<DiLoCoSchedule, Schedule>(module, "DiLoCoSchedule")
+      .def(py::init(&schedule_for<DiLoCoSchedule>))
+      .def("count_steps", &DiLoCoSchedule::count_steps)
+      .def("close", &DiLoCoSchedule::close)
+      .def("next", &DiLoCoSchedule::next)
+      .def_property_readonly("writes_after_this_step", &DiLoCoSchedule::writes_after_this_step)
+      .def("begin", &DiLoCoSchedule::begin)
+      .def("restart_count", &DiLoCoSchedule::restart_count);
+  py::class_<GradientSchedule, Schedule>(module, "GradientSchedule")
+      .def(py::init(&schedule_for<GradientSchedule>))
+      .def("open_turn", &GradientSchedule::open_turn)
+      .def("next", &GradientSchedule::next)
+      .def("count_step", &GradientSchedule::count_step)
+      .def("close_turn", &GradientSchedule::close_turn)
+      .def_property_readonly("delayed", &GradientSchedule::delayed)
+      .def_property_readonly("joined", &GradientSchedule::joined)
+      .def_property_readonly("landed", &GradientSchedule::landed)
+      .def_property_readonly("compares_weights", &GradientSchedule::compares_weights)
+      .def("begin", &GradientSchedule::begin);
+}
+
+void bind_session(py::module_& module) {
+  py::class_<Access>(module, "Access").def(py::init<std::vector<int>, std::string, bool>());
+  py::class_<Session, std::shared_ptr<Session>>(module, "Session")
+      .def(py::init([](const std::string& config, const Access& access) {
+        return std::make_shared<Session>(from_json<SessionConfig>(config), access);
+      }))
+      .def("close", &Session::close, Unlocked())
+      .def("claim_index", &Session::claim_index)
+      .def("prepare_for_calls", &Session::prepare_for_calls)
+      .def("attach", &Session::attach)
+      .def("submit",
+           [](Session& session, Operation operation, std::string note, const Arrays& given,
+              Id digest) {
+             operation.note = std::move(note);
+             return session.submit(
+                 {.operation = std::move(operation), .input = {arrays_of(given), digest}});
            })
       .def("sum_doubles",
-           [](Island& island, std::string purpose, Buffer data) {
-             return island.call({.kind = CallKind::all_reduce,
-                                 .data = std::move(data),
-                                 .dtype = DType::float64,
-                                 .purpose = std::move(purpose)});
+           [](Session& session, std::string purpose, Buffer data) {
+             return session.submit(request_for({.kind = CallKind::all_reduce,
+                                                .data = std::move(data),
+                                                .dtype = DType::float64,
+                                                .purpose = std::move(purpose)}));
            })
       .def("sum_bytes",
-           [](Island& island, size_t count) {
+           [](Session& session, size_t count) {
              const Buffer data = Buffer::allocate(count);
              std::fill_n(data.data(), count, std::byte{0});
-             return island.call({.kind = CallKind::all_reduce, .data = data});
+             return session.submit(request_for({.kind = CallKind::all_reduce, .data = data}));
            })
       .def("provide_snapshot",
-           [](Island& island, std::shared_ptr<Ticket> ticket, const py::bytes& snapshot) {
-             island.provide_snapshot(std::move(ticket),
-                                     Buffer::copy_of(std::string_view(snapshot)));
+           [](Session& session, std::shared_ptr<Work> work, const py::bytes& snapshot) {
+             session.provide_snapshot(std::move(work), Buffer::copy_of(std::string_view(snapshot)));
            })
-      .def("set_figures",
-           [](Island& island, uint64_t steps, double waiting, double running, double round) {
-             island.set_figures({.steps = steps,
-                                 .seconds_waiting = waiting,
-                                 .seconds_running = running,
-                                 .round_seconds = round});
+      .def("set_metrics",
+           [](Session& session, uint64_t steps, double waiting, double running, double round) {
+             session.set_metrics({.steps = steps,
+                                  .seconds_waiting = waiting,
+                                  .seconds_running = running,
+                                  .round_seconds = round});
            })
-      .def("bulletin", [](Island& island) { return to_json(island.board().read()); })
-      .def("take_events", [](Island& island) { return island.board().take_events(); })
+      .def("status", [](Session& session) { return to_json(session.status().read()); })
+      .def("view", [](Session& session) { return to_json(*session.status().view()); })
+      .def("take_events", [](Session& session) { return to_json(session.status().take_events()); })
       .def(
           "wait_for_view",
-          [](Island& island, bool started, double seconds) {
-            return island.board().wait_for_view(started, from_seconds(seconds));
+          [](Session& session, bool started, double seconds) {
+            return session.status().wait_for_view(started, from_seconds(seconds));
           },
           Unlocked())
-      // The torch layer has its own pybind11, so it gets the island through a capsule.
-      .def("capsule", [](const std::shared_ptr<Island>& island) {
-        return py::capsule(new std::shared_ptr<Island>(island),
-                           [](void* held) { delete static_cast<std::shared_ptr<Island>*>(held); });
+      // The torch layer has its own pybind11, so it gets the session through a capsule.
+      .def("capsule", [](const std::shared_ptr<Session>& session) {
+        using Held = std::shared_ptr<CallSession>;
+        return py::capsule(new Held(session), [](void* held) { delete static_cast<Held*>(held); });
       });
   py::class_<StandaloneCoordinator>(module, "Coordinator")
       .def(py::init([](const std::string& run, const std::string& address, Id id, double timeout,
@@ -174,20 +293,24 @@ void bind_island(py::module_& module) {
                                                        access);
       }));
   module.def(
-      "inquire",
+      "request_status",
       [](const std::string& address, const std::string& run, const Access& access, double seconds) {
-        return to_json(
-            inquire(Security(access.token, access.insecure), address, run, from_seconds(seconds)));
+        const Security security(access.token, access.insecure);
+        return to_json(request_status(security, address, run, from_seconds(seconds)));
       },
       Unlocked());
 }
 
 }  // namespace
-}  // namespace zeroband
+}  // namespace zeroband::python
 
 PYBIND11_MODULE(_core, module) {
+  namespace python = zeroband::python;
   py::register_local_exception<zeroband::PeerError>(module, "PeerError", PyExc_ConnectionError);
-  zeroband::bind_kernels(module);
-  zeroband::bind_state(module);
-  zeroband::bind_island(module);
+  module.attr("HEADERS_HASH") = ZEROBAND_HEADERS_HASH;
+  python::bind_kernels(module);
+  python::bind_state(module);
+  python::bind_schedule_records(module);
+  python::bind_schedules(module);
+  python::bind_session(module);
 }

@@ -6,7 +6,7 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "run/ticket.h"
+#include "runtime/call_session.h"
 
 namespace zeroband {
 
@@ -45,7 +45,7 @@ class CallWork final : public c10d::Work {
   }
 
   // True if the future may have callbacks, and is left for complete_future().
-  bool conclude(const Outcome& outcome) {
+  bool conclude(const CallOutcome& outcome) {
     try {
       if (!outcome.error.empty()) C10_THROW_ERROR(DistBackendError, "zeroband: " + outcome.error);
       if (!tensors_.empty() && !staged_.is_same(tensors_[0])) tensors_[0].detach().copy_(staged_);
@@ -55,7 +55,7 @@ class CallWork final : public c10d::Work {
     bool taken = false;
     {
       const std::scoped_lock lock(mutex_);
-      for (const Contributor& each : outcome.contributors) contributors_.push_back(each.name);
+      for (const IslandRanks& each : outcome.islands) contributors_.push_back(each.name);
       concluded_ = true;
       taken = future_taken_;
       if (!taken) complete_future();

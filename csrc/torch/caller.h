@@ -1,28 +1,22 @@
-// Passes calls to the island, and concludes their works in order on a thread of its own: a
-// future's callbacks may run Python, which the island's loops must never wait for.
+// Passes calls to the session, and concludes their works in order on a thread of its own: a
+// future's callbacks may run Python, which the session's threads must never wait for.
 #pragma once
 
 #include <unistd.h>
 
+#include <deque>
 #include <future>
 #include <list>
 #include <thread>
 
-#include "run/island.h"
 #include "torch/call_work.h"
 
 namespace zeroband {
 
 class Caller {
  public:
-  explicit Caller(std::shared_ptr<Island> island) : island_(std::move(island)) {
-    std::vector<Contributor> present;
-    for (const Place& place : island_->board().read().view.value_or(View()).places) {
-      if (place.role == Role::active || place.id == island_->config().profile.id) {
-        present.push_back({place.id, place.name, static_cast<uint32_t>(place.addresses.size())});
-      }
-    }
-    number(present);
+  explicit Caller(std::shared_ptr<CallSession> session) : session_(std::move(session)) {
+    number(session_->islands());
     queue_->thread = std::thread([this] { conclude_all(); });
   }
   Caller(const Caller&) = delete;
@@ -39,11 +33,11 @@ class Caller {
   void submit(Call call, c10::intrusive_ptr<CallWork> work) {
     const std::scoped_lock lock(queue_->mutex);
     if (queue_->closed) C10_THROW_ERROR(DistBackendError, "zeroband: this island has left the run");
-    queue_->pending.emplace_back(island_->call(std::move(call)), std::move(work));
+    queue_->pending.emplace_back(session_->begin_call(std::move(call)), std::move(work));
     queue_->changed.notify_one();
   }
 
-  // Call it without the GIL, once the island has been closed.
+  // Call it without the GIL, once the session has been closed.
   void close() {
     if (getpid() != process_ || !queue_->thread.joinable()) return;
     {
@@ -58,17 +52,17 @@ class Caller {
   struct Queue {
     std::mutex mutex;
     std::condition_variable changed;
-    std::deque<std::pair<std::shared_ptr<Ticket>, c10::intrusive_ptr<CallWork>>> pending;
+    std::deque<std::pair<std::unique_ptr<PendingCall>, c10::intrusive_ptr<CallWork>>> pending;
     bool closed = false;
     std::thread thread;
   };
 
   // Ranks are numbered island by island, longest-serving first.
-  void number(const std::vector<Contributor>& islands) {
+  void number(const std::vector<IslandRanks>& islands) {
     int total = 0;
-    for (const Contributor& each : islands) {
-      if (each.id == island_->config().profile.id) {
-        rank_ = total + static_cast<int>(island_->config().rank);
+    for (const IslandRanks& each : islands) {
+      if (each.id == session_->island()) {
+        rank_ = total + static_cast<int>(session_->rank());
       }
       total += static_cast<int>(each.ranks);
     }
@@ -81,13 +75,12 @@ class Caller {
       std::unique_lock lock(queue_->mutex);
       queue_->changed.wait(lock, [this] { return queue_->closed || !queue_->pending.empty(); });
       if (queue_->pending.empty()) return;
-      auto [ticket, work] = std::move(queue_->pending.front());
+      auto [call, work] = std::move(queue_->pending.front());
       queue_->pending.pop_front();
       lock.unlock();
-      while (ticket->wait_for(std::chrono::hours(1)) != Ticket::Status::done) {
-      }
-      number(ticket->result().outcome.contributors);
-      if (!work->conclude(ticket->result().outcome)) continue;
+      const CallOutcome outcome = call->wait();
+      number(outcome.islands);
+      if (!work->conclude(outcome)) continue;
       // A callback may wait for a later call, so a slow one is left to run on.
       callbacks.push_back(std::async(std::launch::async, [due = std::move(work)]() mutable {
         std::exchange(due, {})->complete_future();
@@ -100,7 +93,7 @@ class Caller {
 
   static constexpr Time kCallbackPatience{10};
 
-  std::shared_ptr<Island> island_;
+  std::shared_ptr<CallSession> session_;
   int process_ = getpid();
   std::atomic<int> rank_ = 0;
   std::atomic<int> size_ = 1;

@@ -12,7 +12,7 @@ namespace {
 
 class GlobalBackend final : public c10d::Backend {
  public:
-  GlobalBackend(const std::shared_ptr<Caller>& caller, Codec codec)
+  GlobalBackend(const std::shared_ptr<Caller>& caller, CodecId codec)
       : Backend(caller->rank(), caller->size()), caller_(caller), codec_(codec) {}
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
@@ -34,7 +34,7 @@ class GlobalBackend final : public c10d::Backend {
     TORCH_CHECK_TYPE(!call.average || call.dtype != DType::boolean,
                      "zeroband: all_reduce does not support AVG of bool");
     TORCH_CHECK_TYPE(
-        codec_ == Codec::fp32 || (fits_float32(call.dtype) && call.op == ReduceOp::sum),
+        codec_ == CodecId::fp32 || (fits_float32(call.dtype) && call.op == ReduceOp::sum),
         "zeroband: a group with a codec supports only SUM and AVG of float32, bfloat16 and "
         "float16; global_group() without one is exact");
     return submit(std::move(call), c10d::OpType::ALLREDUCE, tensors);
@@ -91,12 +91,12 @@ class GlobalBackend final : public c10d::Backend {
   }
 
   std::shared_ptr<Caller> caller_;
-  Codec codec_;
+  CodecId codec_;
 };
 
 class GlobalGroup final : public c10d::ProcessGroup {
  public:
-  GlobalGroup(const std::shared_ptr<Caller>& caller, Codec codec)
+  GlobalGroup(const std::shared_ptr<Caller>& caller, CodecId codec)
       : ProcessGroup(nullptr, caller->rank(), caller->size()), caller_(caller) {
     const c10::intrusive_ptr<c10d::Backend> backend =
         c10::make_intrusive<GlobalBackend>(caller, codec);
@@ -124,13 +124,14 @@ PYBIND11_MODULE(global_group, module) {
   py::class_<CallWork, c10::intrusive_ptr<CallWork>, c10d::Work>(module, "Work")
       .def_property_readonly("contributors", &CallWork::contributors);
   py::class_<Caller, std::shared_ptr<Caller>>(module, "Caller")
-      .def(py::init([](const py::capsule& island) {
-        return std::make_shared<Caller>(*island.get_pointer<std::shared_ptr<zeroband::Island>>());
+      .def(py::init([](const py::capsule& session) {
+        return std::make_shared<Caller>(
+            *session.get_pointer<std::shared_ptr<zeroband::CallSession>>());
       }))
       .def("close", &Caller::close, py::call_guard<py::gil_scoped_release>())
       .def("group",
            [](const std::shared_ptr<Caller>& caller,
               uint8_t codec) -> c10::intrusive_ptr<c10d::ProcessGroup> {
-             return c10::make_intrusive<zeroband::GlobalGroup>(caller, zeroband::Codec{codec});
+             return c10::make_intrusive<zeroband::GlobalGroup>(caller, zeroband::CodecId{codec});
            });
 }

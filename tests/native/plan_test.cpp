@@ -1,12 +1,14 @@
-// Seeded properties of tiles, slices and striping.
+// Seeded properties of tiles, shares, striping and timed rounds.
+#include "diloco/plan.h"
+
 #include <boost/core/lightweight_test.hpp>
 #include <cmath>
 #include <numeric>
 #include <random>
 
-#include "plan/slices.h"
-#include "plan/striping.h"
-#include "plan/tiling.h"
+#include "collective/shares.h"
+#include "layout/tiling.h"
+#include "transport/striping.h"
 
 namespace zeroband {
 namespace {
@@ -21,8 +23,8 @@ Layout random_layout(const Model& model, Dice& dice) {
   for (uint32_t cut = 0; cut < cuts; ++cut) {
     layout.groups.push_back(copies == 1 ? std::vector{cut} : std::vector{cut, cut + cuts});
   }
-  for (uint32_t index = 0; index < model.size(); ++index) {
-    const auto& shape = model[index].shape;
+  for (uint32_t index = 0; index < model.parameters.size(); ++index) {
+    const auto& shape = model.parameters[index].shape;
     const size_t along = dice() % shape.size();
     for (uint32_t cut = 0; cut < cuts; ++cut) {
       Box box{std::vector<int64_t>(shape.size()), shape};
@@ -47,10 +49,10 @@ Contents contents_sent(const Model& model, const std::map<uint64_t, Layout>& lay
       if (tiling.holder(chunk, own) != rank) continue;
       BOOST_TEST(!contents.contains(chunk.id) && chunk.count <= kChunkValues);
       for (const Piece& piece : chunk.pieces) {
-        for (const Stretch& stretch : tiling.stretches(piece)) {
-          for (size_t i = 0; i < stretch.count; ++i) {
-            contents[chunk.id].emplace_back(shards[stretch.shard].parameter,
-                                            stretch.in_parameter + i);
+        for (const Segment& segment : tiling.segments(piece)) {
+          for (size_t i = 0; i < segment.count; ++i) {
+            contents[chunk.id].emplace_back(shards[segment.shard].parameter,
+                                            segment.in_parameter + i);
           }
         }
       }
@@ -66,7 +68,7 @@ void each_value_leaves_each_island_once_and_in_the_same_place(Dice& dice) {
     std::vector<int64_t> shape(1 + (dice() % 3));
     for (int64_t& extent : shape) extent = static_cast<int64_t>(1 + (dice() % 50));
     values += Box{{}, shape}.volume();
-    model.push_back({{name}, shape, static_cast<uint32_t>(dice() % 2)});
+    model.parameters.push_back({{name}, shape, static_cast<uint32_t>(dice() % 2)});
   }
   std::map<uint64_t, Layout> layouts;
   for (uint64_t id = 0; id < 3; ++id) validate(model, layouts[id] = random_layout(model, dice));
@@ -101,8 +103,8 @@ void no_other_shares_are_faster(Dice& dice) {
 void the_widest_connections_fill_a_link(Dice& dice) {
   std::vector<double> windows(1 + (dice() % 16));
   for (double& window : windows) window = static_cast<double>(1 + (dice() % 1000));
-  const auto pipe = static_cast<double>(dice() % 4 == 0 ? 0 : dice() % 3000);
-  const auto backlogs = least_backlogs(windows, pipe);
+  const auto bandwidth_delay = static_cast<double>(dice() % 4 == 0 ? 0 : dice() % 3000);
+  const auto backlogs = least_backlogs(windows, bandwidth_delay);
   BOOST_TEST(std::ranges::min(backlogs) == 0);  // Or the last frame would never leave.
   double room = 0;
   double narrowest = HUGE_VAL;
@@ -115,8 +117,25 @@ void the_widest_connections_fill_a_link(Dice& dice) {
     narrowest = std::min(narrowest, windows[i]);
   }
   const bool all_in_use = std::ranges::max(backlogs) != kSpare;
-  BOOST_TEST(pipe == 0 ? all_in_use : room - narrowest < 2 * pipe);
-  BOOST_TEST(all_in_use || room >= 2 * pipe);
+  BOOST_TEST(bandwidth_delay == 0 ? all_in_use : room - narrowest < 2 * bandwidth_delay);
+  BOOST_TEST(all_in_use || room >= 2 * bandwidth_delay);
+}
+
+void at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(Dice& dice) {
+  const Policy policy{.period_steps = 0,
+                      .period_seconds = std::uniform_real_distribution(1.0, 600.0)(dice)};
+  Outcome outcome{.contributors = std::vector<Contributor>(2 + (dice() % 5))};
+  for (Contributor& each : outcome.contributors) {
+    each.pace = std::exp(std::uniform_real_distribution(std::log(0.01), std::log(20.0))(dice));
+  }
+  const RoundPlan plan = next_plan(policy, outcome);
+  std::vector<double> times;
+  for (const Contributor& each : outcome.contributors) {
+    times.push_back(each.pace * static_cast<double>(steps_to_fill(plan, each.pace)));
+  }
+  const double slowest = std::ranges::max(outcome.contributors, {}, &Contributor::pace).pace;
+  BOOST_TEST_LE(std::ranges::max(times) - std::ranges::min(times), slowest);
+  BOOST_TEST_LE(std::abs(std::ranges::max(times) - policy.period_seconds), 1.5 * slowest);
 }
 
 }  // namespace
@@ -128,6 +147,7 @@ int main() try {
     zeroband::each_value_leaves_each_island_once_and_in_the_same_place(dice);
     zeroband::no_other_shares_are_faster(dice);
     zeroband::the_widest_connections_fill_a_link(dice);
+    zeroband::at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(dice);
     if (boost::detail::test_errors() != 0) std::cout << "FAILED with seed " << seed << '\n';
   }
   return boost::report_errors();

@@ -47,11 +47,11 @@ class Run:
     def _role_of(self, name):
         """From the coordinator. `zeroband status` does not show when a newcomer is ready."""
         try:
-            answer = _core.inquire(self._address, "", _core.Access([], "", False), 5)
+            answer = _core.request_status(self._address, "", _core.Access([], "", False), 5)
         except _core.PeerError:
             return None
-        places = [island["place"] for island in json.loads(answer)["islands"]]
-        return next((place["role"] for place in places if place["name"] == name), None)
+        views = [island["view"] for island in json.loads(answer)["islands"]]
+        return next((view["role"] for view in views if view["name"] == name), None)
 
     def let_in(self, name, holder):
         """Starts an island while `holder` is held, and lets both go on once it can take part."""

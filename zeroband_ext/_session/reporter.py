@@ -1,6 +1,7 @@
 """Logs the run's news, and whom a long wait is for, from a thread of its own."""
 
 import contextlib
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,12 +12,11 @@ from zeroband_ext._config.log import log, printable, rank_log
 POLL_SECONDS = 0.2
 FIRST_LINE_SECONDS = 2.0
 LONGEST_GAP_SECONDS = 60.0
-ALARMING = ("non-finite", "clipped", "digest", "most work wins", "refused", "no island is left")
 
 
 class Reporter:
     def __init__(
-        self, status: Callable[[], dict[str, Any]], take_events: Callable[[], list[str]]
+        self, status: Callable[[], dict[str, Any]], take_events: Callable[[], str]
     ) -> None:
         self._status = status
         self._take_events = take_events
@@ -40,9 +40,9 @@ class Reporter:
         self.log_events()
 
     def log_events(self) -> None:
-        for event in self._take_events():
-            alarming = any(word in event for word in ALARMING)
-            (log.warning if alarming else log.info)("%s", printable(event))
+        for event in json.loads(self._take_events()):
+            write = log.warning if event["severity"] == "warning" else log.info
+            write("%s", printable(event["text"]))
 
     def _run(self) -> None:
         wait, since, next_line = None, 0.0, 0.0

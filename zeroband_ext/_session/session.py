@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,21 +21,30 @@ from zeroband_ext._session.reporter import Reporter
 # Python sees Ctrl-C between calls into the core.
 SIGNAL_PERIOD_SECONDS = 0.05
 INDEX_CLAIM_SECONDS = 2
+# More would outrun the one thread that encrypts and sends.
+MAX_WORKERS = 4
 # How much later than another rank, at most, rank 0 is expected to load its checkpoint.
 LOAD_LAG_SECONDS = 60
 # `zeroband run` names a file here, in which an island says how far it has come.
 PROGRESS_FILE_VARIABLE = "_ZEROBAND_PROGRESS_FILE"
 
 Json = dict[str, Any]
-BLANK_OPERATION = {
-    **dict.fromkeys(("signature", "note"), ""),
-    **dict.fromkeys(("weight", "steps", "total"), 0),
-    **dict.fromkeys(("revises", "last", "yields"), False),
-}
 
 
 class RunError(RuntimeError):
     """The island cannot go on in the run."""
+
+    cause = "other"
+
+
+def listed(settings: Settings) -> list[Json]:
+    """Those that must be equal throughout a run."""
+    return [{"name": name, "value": value} for name, value in settings.shared().items()]
+
+
+def _workers(ranks_here: int) -> int:
+    """Threads for a round's arithmetic, on cores that the training and data threads leave free."""
+    return min(max(len(os.sched_getaffinity(0)) // ranks_here - 2, 0), MAX_WORKERS)
 
 
 class Session:
@@ -53,6 +63,9 @@ class Session:
         self.closed = False
         self._process = os.getpid()
         self._seen: set[str] = set()
+        self._view: Json = {}
+        self._views = 0
+        self._view_lock = threading.RLock()  # The reporter's thread reads the view too.
         self._faults: set[str] = set()
         self._marked: set[str] = set()
         config, sockets = self._open(seed_socket)
@@ -62,7 +75,7 @@ class Session:
         self.index = 0
         descriptors = [each.detach() for each in sockets]
         access = _core.Access(descriptors, settings.token, settings.insecure)
-        self.core = _core.Island(json.dumps(config), access)
+        self.core = _core.Session(json.dumps(config), access)
         self._reporter = Reporter(self.status, self.core.take_events)
         try:
             self.wait_for_view(started=False)
@@ -110,17 +123,17 @@ class Session:
                 "id": identity,
                 "name": name,
                 "addresses": [outer for outer, _ in addresses],
-                "settings": [{"name": k, "value": v} for k, v in settings.shared().items()],
+                "settings": listed(settings),
                 "min_islands": settings.min_islands or 2,
                 "heartbeat_timeout_ms": round(settings.heartbeat_timeout * 1000),
                 "round_timeout_ms": round(settings.round_timeout * 1000),
-                "pause_for_joins": settings.mode != "diloco",
             },
             "index_wish": int(numbered[1]) if numbered else -1,
             "rank": ranks.rank,
             "siblings": [inner for _, inner in addresses],
             "seeds": [str(seed) for seed in settings.coordinator],
             "holds_seed": opened[0].holds_seed or seed_socket is not None,
+            "workers": _workers(machines.count(machines[ranks.rank])),
         }
         return config, [*opened[0].sockets, *([seed_socket] if seed_socket else [])]
 
@@ -130,16 +143,27 @@ class Session:
         return os.getpid() == self._process
 
     def status(self) -> Json:
+        """The view, which lists every rank of the run, is read only when it has changed."""
         if self.in_this_process:  # A child must not take a lock that a lost thread may hold.
-            self._status: Json = json.loads(self.core.bulletin())
-            for island in (self._status["view"] or {}).get("places", ()):
-                self._seen.add(island["name"])
-                if island["id"] == self.id:
-                    self.index = island["index"]
+            self._status: Json = json.loads(self.core.status())
+            with self._view_lock:
+                if self._status["views"] > self._views:
+                    self._read_view()
         return self._status
 
+    def _read_view(self) -> None:
+        self._views, self._view = self._status["views"], json.loads(self.core.view())
+        for island in self._view["islands"]:
+            self._seen.add(island["name"])
+            if island["id"] == self.id:
+                self.index = island["index"]
+
+    def view(self) -> Json:
+        self.status()
+        return self._view
+
     def islands(self) -> list[Json]:
-        return list(self.status()["view"]["places"])
+        return list(self.view()["islands"])
 
     def has_met(self, name: str) -> bool:
         self.status()
@@ -163,37 +187,39 @@ class Session:
         wait(LOAD_LAG_SECONDS, lambda: self.ranks.rank == 0 or self.ranks.announced(news))
         wait(INDEX_CLAIM_SECONDS, lambda: False)
 
-    def failure(self, reason: str) -> Exception:
-        return self.error(f"zeroband: {printable(reason)}")
+    def failure(self, text: str, cause: str = "other") -> Exception:
+        """`cause` is a `Cause` of csrc/protocol/events.h."""
+        error = self.error(f"zeroband: {printable(text)}")
+        if isinstance(error, RunError):
+            error.cause = cause
+        return error
 
     def wait_for_view(self, started: bool) -> None:
         with self._reporter.waiting():
             while not self.core.wait_for_view(started, SIGNAL_PERIOD_SECONDS):
                 pass
-        if reason := self.status()["failure"]:
-            raise self.failure(reason)
+        if (reason := self.status()["failure"])["text"]:
+            raise self.failure(**reason)
 
-    def wait(self, work: _core.Ticket, snapshot: Callable[[], bytes] | None = None) -> Json:
+    def wait(self, work: _core.Work, snapshot: Callable[[], bytes] | None = None) -> Json:
         """Returns the operation's outcome."""
         began = time.monotonic()
-        while (state := work.wait(SIGNAL_PERIOD_SECONDS)) != _core.TicketStatus.done:
-            if state == _core.TicketStatus.needs_snapshot and snapshot is not None:
+        while (state := work.wait(SIGNAL_PERIOD_SECONDS)) != _core.WorkStatus.done:
+            if state == _core.WorkStatus.needs_snapshot and snapshot is not None:
                 self.core.provide_snapshot(work, snapshot())
         self.seconds_waiting += time.monotonic() - began
         self._reporter.log_events()  # Ahead of the line about the round that they led to.
         outcome: Json = json.loads(work.outcome())
-        if outcome["error"] and outcome["model"] is None:
-            raise self.failure(outcome["error"] + self._hint_for(outcome["error"]))
+        if (error := outcome["error"])["text"] and outcome["model"] is None:
+            hint = ". If the run has ended meanwhile, take the model from an island that finished"
+            too_few = error["cause"] == "too_few_islands"
+            raise self.failure(error["text"] + (hint if too_few else ""), error["cause"])
         return outcome
 
-    def _hint_for(self, error: str) -> str:
-        if "ZEROBAND_MIN_ISLANDS" not in error:
-            return ""
-        return ". If the run has ended meanwhile, take the model from an island that finished"
-
-    def begin(self, arrays: Any = (), digest: int = 0, **operation: Any) -> _core.Ticket:
-        """Submits a join or a round, with the fields of the core's `Operation`."""
-        return self.core.begin(json.dumps({**BLANK_OPERATION, **operation}), arrays, digest)
+    def submit(
+        self, operation: _core.Operation, note: str = "", arrays: Any = (), digest: int = 0
+    ) -> _core.Work:
+        return self.core.submit(operation, note, arrays, digest)
 
     def sum(self, purpose: str, values: _core.Buffer) -> list[Json]:
         """Sums float64 values in place, over the islands that make this call, which it returns."""
@@ -220,7 +246,7 @@ class Session:
         began, told = time.monotonic(), False
         while True:
             status = self.status()
-            if status["failure"] or status["busy"] or not status["view"]:
+            if status["failure"]["text"] or status["busy"] or not status["views"]:
                 return
             others = (each for each in self.islands() if each["id"] != self.id)
             if not (names := printable(", ".join(p["name"] for p in others if needs_state(p)))):
@@ -237,7 +263,9 @@ class Session:
         """An island that is starting, or late, can get it from nobody else."""
         if not self.closed and self.in_this_process:
             self._stay_while(
-                lambda each: (each["role"] != "active" or each["behind"]) and not each["blocked"],
+                lambda each: (
+                    (each["role"] != "active" or each["behind"]) and not each["blocked"]["text"]
+                ),
                 self.settings.round_timeout,
                 "the final model",
             )

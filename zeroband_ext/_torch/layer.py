@@ -54,7 +54,15 @@ def build(part: str) -> Path:
     """Returns the library for one source file of csrc/torch, building it if need be."""
     arguments = _arguments(part)
     key = hashlib.sha256(repr([torch.__version__, torch.version.git_version, arguments]).encode())
-    for source in sorted([*SOURCES.glob("*/*.h"), *SOURCES.glob("torch/*.cpp")]):
+    headers = b"".join(each.read_bytes() for each in sorted(SOURCES.glob("*/*.h")))
+    # The layer shares C++ objects with the core, so both must have been given the same headers.
+    if hashlib.sha256(headers).hexdigest() != _core.HEADERS_HASH:
+        raise RuntimeError(
+            f"the headers in {SOURCES} have changed since zeroband's core was built from them; "
+            "build it again with `pip install -e .`"
+        )
+    key.update(headers)
+    for source in sorted(SOURCES.glob("torch/*.cpp")):
         key.update(source.read_bytes())
     library = _cache() / key.hexdigest()[:16] / f"{part}.so"
     if library.exists():

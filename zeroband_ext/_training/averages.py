@@ -24,7 +24,7 @@ from zeroband_ext._model.local_parameters import (
 from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training import staging
 from zeroband_ext._training.fingerprints import identify
-from zeroband_ext._training.layout import PAIRED_MARK
+from zeroband_ext._training.layout import PAIRED_SUFFIX
 from zeroband_ext._training.notes import differing, said_by, said_in
 from zeroband_ext._training.structure import Structure
 
@@ -96,7 +96,7 @@ class Averages:
     def agree_on_buffers(self, paired: bool) -> None:
         """Where the ranks' weights are paired rank with rank, so is this state."""
         ranks = self._session.ranks
-        self._suffix = f"{PAIRED_MARK}{ranks.rank}" if paired else ""
+        self._suffix = f"{PAIRED_SUFFIX}{ranks.rank}" if paired else ""
         if self._shared:
             self._all = ranks.agree(
                 "the same optimizer step",

@@ -1,6 +1,7 @@
 """ddp and dpu: islands average their gradients at every step, and so stay bit-identical."""
 
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,17 +9,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeroband_ext import _core
+from zeroband_ext._core import Effect, StepAction
 from zeroband_ext._model.local_parameters import LocalParameter, Shard, is_dtensor, local_of
 from zeroband_ext._session.session import Json, Session
-from zeroband_ext._training import snapshot, staging
+from zeroband_ext._training import signals, snapshot, staging
 from zeroband_ext._training.fingerprints import identify
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import said_in
 from zeroband_ext._training.round_in_flight import RoundInFlight
 from zeroband_ext._training.trainer import Source, Trainer
-
-# Comparing weights reads all of them, so it is not done at every step.
-ROUNDS_PER_DIGEST = 32
 
 Mean = list[Tensor | None] | None
 
@@ -55,49 +54,48 @@ def _gradient_of(local_parameter: LocalParameter) -> Tensor:
 
 
 class GradientTrainer(Trainer):
+    schedule: _core.GradientSchedule
+
     def __init__(
         self,
         session: Session,
         optimized: Callable[[], list[Tensor]],
         optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
-        super().__init__(session, session.settings, optimized)
+        super().__init__(session, session.settings, optimized, _core.GradientSchedule)
         self._all_optimizers = optimizers
-        self._entered = False
+        self._mean: Mean = None  # The latest, until the turn applies it.
         self._rates: list[list[Json]] = []
         self._unlike_frozen = False
         self._final: list[tuple[LocalParameter, Tensor]] = []
 
-    def _optimizers(self, tensors: Container[Tensor] | None = None) -> list[Optimizer]:
+    def _optimizers(self) -> list[Optimizer]:
         """Those of the shared tensors. One island may have others, as for a probe."""
-        shared = self.local_parameters if tensors is None else tensors
 
         def is_ours(optimizer: Optimizer) -> bool:
             held = [each for group in optimizer.param_groups for each in group["params"]]
-            return not held or any(each in shared for each in held)
+            return not held or any(each in self.local_parameters for each in held)
 
         return list(filter(is_ours, self._all_optimizers()))
 
-    def _conditions(self, local_parameters: Sequence[LocalParameter]) -> list[str]:
-        local = [local_parameter.local() for local_parameter in local_parameters]
+    def _make_mode(self, offer: Json) -> _core.Mode:
+        shared = self.local_parameters.values()
+        local = [each.local() for each in shared]
         kinds = ", ".join(sorted({f"{each.dtype} on {each.device.type}" for each in local}))
-        optimizers = self._optimizers(
-            {local_parameter.parameter for local_parameter in local_parameters}
+        names = ", ".join(type(each).__name__ for each in self._optimizers())
+        values = sum(shard.count for each in shared for shard in each.shards)
+        ranks = self.session.ranks
+        own = (
+            f"{ranks.size} ranks with {values} values on the first, {kinds}, and {names} "
+            f"(in {self.settings.mode} mode islands need one shape and device type)"
         )
-        names = ", ".join(type(each).__name__ for each in optimizers)
-        values = sum(
-            shard.count for local_parameter in local_parameters for shard in local_parameter.shards
-        )
-        return [
-            f"{self.session.ranks.size} ranks with {values} values on the first, {kinds}, and "
-            f"{names} (in {self.settings.mode} mode islands need one shape and device type)"
-        ]
+        offer = {**offer, "hardware": own, "pause_for_joins": True}
+        return _core.GradientMean(json.dumps(offer), ranks.rank)
 
     def _arrays(self, slot: Slot) -> dict[str, Tensor]:
         return {}
 
     def _fill(self, source: Source) -> Iterable[tuple[Shard, Tensor]]:
-        self._entered = False
         return self._weights()
 
     def _weights(self) -> Iterable[tuple[Shard, Tensor]]:
@@ -111,7 +109,7 @@ class GradientTrainer(Trainer):
 
     def land(self) -> None:
         if self._flight and self._flight.work:
-            self._receive(self._flight)
+            self._receive()
 
     def average(self, overflowed: bool, opens_step: bool) -> None:
         """Puts the mean that this turn applies in place of the island's own gradients.
@@ -120,30 +118,27 @@ class GradientTrainer(Trainer):
         """
         with torch.profiler.record_function("zeroband::round"):
             self.structure.reshard()
-            self._stale, delayed = overflowed, self.settings.mode == "dpu"
-            landed, mean, counted = False, None, False
-            while not self.ending.finished:
-                if not self._entered:
-                    landed, mean = self._join()
-                    if not landed and self._learn_of_end():
-                        return
-                if self._entered and self._flight:  # In ddp mode, an interrupt cut its wait short.
-                    landed, mean = True, self._receive(self._flight)
-                    if delayed and self._entered and self._learn_of_end():
-                        return
-                if not self._entered:
-                    continue
-                if opens_step and not counted:
-                    counted = True
-                    self._count_steps()
-                if delayed:
-                    self._send(comparable=mean is not None, steps=int(opens_step))
-                elif not landed:
-                    mean = self._receive(self._send(comparable=True, steps=int(opens_step)))
-                if self._entered:
-                    self.tally.send(0)
-                    self._install(mean)
-                    return
+            schedule = self.schedule
+            schedule.open_turn(opens_step, overflowed)
+            while not schedule.finished:
+                action = schedule.next()
+                if action == StepAction.join:
+                    self._conclude(self._enter())
+                    if not schedule.landed and self._learn_of_end():
+                        break
+                elif action == StepAction.finish:
+                    self._receive()
+                    if schedule.delayed and schedule.joined and self._learn_of_end():
+                        break
+                else:
+                    if schedule.count_step():
+                        self._on_step()
+                    if action == StepAction.none:
+                        schedule.close_turn()
+                        self._install(self._mean)
+                        break
+                    self._send(copy=action == StepAction.begin_overlapped)
+            self._mean = None
 
     def step(self, count: int = 1) -> None:
         """Follows each iteration."""
@@ -153,7 +148,7 @@ class GradientTrainer(Trainer):
             self.restore(self.local_parameters)
             self._averages.restore_final()
         else:
-            if ending.total and ending.reached(self.tally.steps, self.global_step):
+            if ending.at_last_step():
                 self.land()
             self._learn_of_end()
         ending.stop_the_stack()
@@ -173,33 +168,11 @@ class GradientTrainer(Trainer):
             if local_parameter.parameter in tensors and not local_parameter.resized:
                 local_parameter.publish(local_parameter.local().copy_(values))
 
-    def _join(self) -> tuple[bool, Mean]:
-        work, outcome = self._enter()
-        self._entered = True
-        if work.adopted() is None:
-            if self._flight is not None:
-                self._launch(self._flight, self._note())
-            return False, None
-        self._flight = None
-        # A newcomer to a live run has been through a round, and applies its mean with the rest.
-        host_tensors: list[Tensor | None] = [
-            staging.on_host(slot.local_parameter.local(), slot.shard, copy=True)
-            for slot in (self._slots if outcome["ballot"] else ())
-        ]
-        mean = self._take(work, outcome, host_tensors)
-        self._conclude(outcome)
-        return bool(outcome["ballot"]), mean
-
     def _note(self) -> Json:
         return {"rates": [list(map(_rates_of, each.param_groups)) for each in self._optimizers()]}
 
-    def _send(self, comparable: bool, steps: int) -> RoundInFlight:
-        number, copy, changes = (
-            self.state_version["round"],
-            self.settings.mode == "dpu",
-            self.changes,
-        )
-        checks = number % ROUNDS_PER_DIGEST == 1
+    def _send(self, copy: bool) -> None:
+        changes, checks = self.changes, self.schedule.compares_weights
         look = checks or changes.bases or changes.extras or self.settings.buffers == "shared"
         resized = any(each.resized for each in self.local_parameters.values())
         note, revises = self._inspect_model() if look or resized else ({}, False)
@@ -209,51 +182,60 @@ class GradientTrainer(Trainer):
             else staging.on_host(_gradient_of(slot.local_parameter), slot.shard, copy)
             for slot in self._slots
         ]
-        weight = 0 if self._stale else 1
         digest = 0
-        if comparable and checks and not resized:
+        # In dpu, islands hold the same weights only if they are about to apply the same mean.
+        if checks and not resized and (not copy or self._mean is not None):
             digest = sum(staging.digest(values, shard) for shard, values in self._weights()) % 2**64
-        last = bool(self.ending.total) and self.ending.reached(self.tally.steps, self.global_step)
         if self.session.ranks.rank == 0:
             frozen = sorted(h.name for h in self.local_parameters.values() if not _is_trained(h))
             note = {**note, **self._note(), "frozen": identify(frozen)}
-        flight = RoundInFlight(host_tensors, weight, weight * steps, copy)
-        self._launch(flight, note, digest, revises, last)
-        return flight
+        with signals.deferred():
+            operation = self.schedule.begin(self.ending.at_last_step(), revises)
+            self._launch(RoundInFlight(host_tensors, copy), operation, note, digest)
 
-    def _receive(self, flight: RoundInFlight) -> Mean:
+    def _receive(self) -> None:
+        flight = self._flight
+        assert flight is not None
         work, outcome = self._land(flight)
-        if outcome["model"] is not None:
-            self._entered = False
+        with signals.deferred():
+            effect = self.schedule.finish(work)
+            self._flight = None
+            if effect != Effect.conform:
+                self._take(work, outcome, flight.host_tensors)
+        if effect == Effect.conform:
             self.conform(outcome)
-            return None
-        mean = self._take(work, outcome, flight.host_tensors)
-        if not self.state_version["revising"]:
+            return
+        if not self.schedule.version.revising:
             self._review(outcome, flight)
         self._conclude(outcome)
-        return mean
 
     def _conclude(self, outcome: Json) -> None:
-        if self.state_version["revising"]:
-            self._entered = False
+        if self.schedule.version.revising:
             self.revisions.carry_out(outcome)
         else:
             self._share_state(outcome)
 
-    def _take_state(self, work: _core.Ticket, outcome: Json) -> None:
-        self._take(work, outcome, [])
+    def _take_state(self, effect: Effect, work: _core.Work, outcome: Json) -> None:
+        self._mean = None
+        if effect == Effect.adopt:
+            self._flight = None
+            # A newcomer to a live run has been through a round, whose mean needs room.
+            slots = self._slots if outcome["ballot"] else ()
+            room = [staging.on_host(s.local_parameter.local(), s.shard, copy=True) for s in slots]
+            self._take(work, outcome, [*room])
+        elif effect == Effect.resend and self._flight is not None:
+            self._launch(self._flight, self.schedule.resend(), self._note())
 
-    def _take(self, work: _core.Ticket, outcome: Json, host_tensors: list[Tensor | None]) -> Mean:
+    def _take(self, work: _core.Work, outcome: Json, host_tensors: list[Tensor | None]) -> None:
         if (adopted := work.adopted()) is not None:
-            self._state = adopted
-            self._stale = True
+            self._mode = adopted
             if (packed := work.snapshot()) is not None:
                 snapshot.unpack(memoryview(packed), self.local_parameters, self._optimizers())
-        self._state.apply(work, staging.arrays_of(host_tensors))
-        notes = said_in(outcome, "rates")
-        self._rates = next(notes, [])
+        self._mode.apply(work, staging.arrays_of(host_tensors))
+        self._rates = next(said_in(outcome, "rates"), [])
         self._unlike_frozen = len(set(said_in(outcome, "frozen"))) > 1
-        return host_tensors if any(each["weight"] for each in outcome["contributors"]) else None
+        weighty = any(each["weight"] for each in outcome["contributors"])
+        self._mean = host_tensors if weighty else None
 
     def _install(self, mean: Mean) -> None:
         for slot, host in zip(self._slots, mean or (), strict=False):

@@ -1,6 +1,5 @@
-"""Merges what each rank holds into the island's layout, as csrc/plan/layout.h defines it."""
+"""Merges what each rank holds into the island's layout, as csrc/layout/layout.h defines it."""
 
-import heapq
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,11 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from zeroband_ext import _core
 from zeroband_ext._model.local_parameters import LocalParameter, Shard, checksum
 
 Json = dict[str, Any]
-CONDITION_MARK = "!"
-PAIRED_MARK = "@rank"
+# With a rank's number, it keeps the names of paired parameters apart.
+PAIRED_SUFFIX = "@rank"
 
 
 @dataclass(frozen=True)
@@ -71,26 +71,16 @@ def _families(ties: dict[int, list[int]]) -> dict[int, int]:
     return {rank: first_of(rank) for rank in ties}
 
 
-def balance(volumes: Sequence[int], fragments: int) -> list[int]:
-    """Gives each parameter, the largest first, to the fragment that has the least so far."""
-    loads = [(0, fragment) for fragment in range(fragments)]
-    chosen = [0] * len(volumes)
-    for index in sorted(range(len(volumes)), key=lambda index: -volumes[index]):
-        load, chosen[index] = loads[0]
-        heapq.heapreplace(loads, (load + volumes[index], chosen[index]))
-    return chosen
-
-
-def merge(described: Sequence[list[Any]], fragments: int, conditions: Sequence[str]) -> Json:
-    """`conditions` say in words what else islands must have in common to train together."""
+def merge(described: Sequence[list[Any]], fragments: int, generation: int) -> Json:
+    """The model and the layout of an `Offer`."""
     families = {name: _families(tied) for name, tied in _ties(described).items()}
     # Where unrelated ranks hold a tensor of one name, each is a parameter of its own.
     paired = {name for name, firsts in families.items() if len(set(firsts.values())) > 1}
-    known = {CONDITION_MARK + condition: ("", [0]) for condition in conditions}
+    known: dict[str, tuple[str, list[int]]] = {}
     holders: dict[str, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, shards in enumerate(described):
         for name, shape, offset, size, *_ in shards:
-            label = f"{name}{PAIRED_MARK}{families[name][rank]}" if name in paired else name
+            label = f"{name}{PAIRED_SUFFIX}{families[name][rank]}" if name in paired else name
             if known.setdefault(label, (name, shape))[1] != shape:
                 raise ValueError(f"the ranks of this island disagree on the shape of {name}")
             holders[label][tuple(offset), tuple(size)].append(rank)
@@ -101,7 +91,7 @@ def merge(described: Sequence[list[Any]], fragments: int, conditions: Sequence[s
             f"ZEROBAND_FRAGMENTS is {fragments}, and only {len(holders)} parameters are trained"
         )
     labels = sorted(known)
-    chosen = balance([math.prod(known[label][1]) for label in labels], fragments)
+    chosen = _core.assign_fragments([math.prod(known[label][1]) for label in labels], fragments)
     groups: dict[tuple[int, ...], int] = {}
     shards = [
         {
@@ -112,40 +102,41 @@ def merge(described: Sequence[list[Any]], fragments: int, conditions: Sequence[s
         for index, label in enumerate(labels)
         for (offset, size), ranks in sorted(holders[label].items())
     ]
+    parameters = [
+        {"name": label, "shape": shape, "fragment": fragment, "paired": name in paired}
+        for label, (name, shape), fragment in zip(
+            labels, map(known.__getitem__, labels), chosen, strict=True
+        )
+    ]
     return {
-        "model": [
-            {"name": label, "shape": known[label][1], "fragment": fragment}
-            for label, fragment in zip(labels, chosen, strict=True)
-        ],
+        "model": {"parameters": parameters, "generation": generation},
         "layout": {"ranks": len(described), "groups": list(groups), "shards": shards},
-        "names": [known[label][0] for label in labels],
     }
 
 
-def shapes_in(model: Sequence[Json]) -> dict[str, list[int]]:
+def shapes_in(model: Json) -> dict[str, list[int]]:
     """By the names that a rank knows the parameters by."""
-    return {
-        each["name"].partition(PAIRED_MARK)[0]: each["shape"]
-        for each in model
-        if not each["name"].startswith(CONDITION_MARK)
-    }
+    return {_name_of(each): each["shape"] for each in model["parameters"]}
 
 
-def slots_of(merged: Json, local_parameters: Sequence[LocalParameter], rank: int) -> list[Slot]:
+def _name_of(parameter: Json) -> str:
+    label: str = parameter["name"]
+    return label.rpartition(PAIRED_SUFFIX)[0] if parameter["paired"] else label
+
+
+def slots_of(
+    model: Json, mode: _core.Mode, local_parameters: Sequence[LocalParameter]
+) -> list[Slot]:
+    """In the order of the core's shards."""
     own = {
         (shard.name, shard.offset): (local_parameter, shard)
         for local_parameter in local_parameters
         for shard in local_parameter.shards
     }
-    member = [rank in group for group in merged["layout"]["groups"]]
-    slots, start = [], 0
-    for listed in merged["layout"]["shards"]:
-        if member[listed["group"]]:
-            index = listed["parameter"]
-            local_parameter, shard = own[merged["names"][index], tuple(listed["box"]["offset"])]
-            span = slice(start, start := start + shard.count)
-            parameter = merged["model"][index]
-            slots.append(
-                Slot(local_parameter, shard, span, parameter["fragment"], parameter["name"])
-            )
+    slots = []
+    for index, offset, start in mode.shards():
+        parameter = model["parameters"][index]
+        local_parameter, shard = own[_name_of(parameter), tuple(offset)]
+        span = slice(start, start + shard.count)
+        slots.append(Slot(local_parameter, shard, span, parameter["fragment"], parameter["name"]))
     return slots

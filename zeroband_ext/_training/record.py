@@ -6,6 +6,7 @@ every rank, and always has the same length, so that any release's template can r
 
 import contextlib
 import dataclasses
+import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -25,11 +26,16 @@ from zeroband_ext._torch import private
 
 PREFIX = "zeroband_"
 HEADER, ANCHOR, MOMENTUM, SENT = (PREFIX + key for key in ("header", "anchor", "momentum", "sent"))
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+OLDEST_FORMAT_VERSION = 1
 HEADER_LENGTH = 96
 # A plain optimizer casts what it loads to floating point, which this number does not survive.
 CANARY = 0x5A45524F42414E45
 SEAL_POSITION = 2
+# Since format 2. The three places after the plan are kept for checksums, where 0 means none.
+PLAN_POSITION = 82
+PLAN_LAYOUT = struct.Struct("<qqdqqqdd")
+PLAN_NUMBERS = struct.Struct("<8q")
 MODES = ("", "diloco", "ddp", "dpu")
 
 Entry = dict[str, Tensor]
@@ -61,6 +67,25 @@ class Record:
 NUMBERS = len(dataclasses.fields(Record)) - 1
 
 
+@dataclass(frozen=True)
+class Plan:
+    """The `RoundPlan` of the next round, with its codecs as numbers."""
+
+    fragment: int
+    gap: int
+    seconds: float
+    overlap: int
+    codec_up: int
+    codec_down: int
+    lr: float
+    momentum: float
+
+
+@dataclass(frozen=True)
+class RecordWithPlan(Record):
+    plan: Plan
+
+
 def arrays_for(settings: Settings) -> list[str]:
     if settings.mode == "diloco":
         return [ANCHOR, MOMENTUM, *([SENT] if settings.overlap else [])]
@@ -70,8 +95,10 @@ def arrays_for(settings: Settings) -> list[str]:
 def encode(record: Record | None, seal: int = 0) -> Tensor:
     numbers = [FORMAT_VERSION, CANARY, seal]
     if record is not None:
-        *fixed, sent_at = vars(record).values()
-        numbers += [*fixed, len(sent_at), *sent_at]
+        numbers += [*[*vars(record).values()][:NUMBERS], len(record.sent_at), *record.sent_at]
+    if isinstance(record, RecordWithPlan):
+        numbers += [0] * (PLAN_POSITION - len(numbers))
+        numbers += PLAN_NUMBERS.unpack(PLAN_LAYOUT.pack(*vars(record.plan).values()))
     signed = [(number + 2**63) % 2**64 - 2**63 for number in numbers]
     padded = signed + [0] * (HEADER_LENGTH - len(signed))
     return torch.tensor(padded, dtype=torch.int64, device="cpu")
@@ -79,18 +106,26 @@ def encode(record: Record | None, seal: int = 0) -> Tensor:
 
 def decode(header: Any) -> Record | None:
     numbers = header.tolist() if isinstance(header, Tensor) and header.ndim == 1 else []
-    if numbers and numbers[0] != FORMAT_VERSION:
+    if numbers and not OLDEST_FORMAT_VERSION <= numbers[0] <= FORMAT_VERSION:
         raise ValueError(
             f"the checkpoint's outer state has format version {numbers[0]}, and this zeroband "
-            f"reads version {FORMAT_VERSION}; upgrade zeroband-ext"
+            f"reads version {OLDEST_FORMAT_VERSION} up to version {FORMAT_VERSION}; "
+            "upgrade zeroband-ext"
         )
     if len(numbers) != HEADER_LENGTH:
         raise ValueError(f"the checkpoint's {HEADER} is damaged")
     if numbers[1] != CANARY:
         raise StaleError("it was saved again by an optimizer that ran without zeroband")
-    fixed = [number % 2**64 for number in numbers[3 : 3 + NUMBERS]]
     count, *rest = numbers[3 + NUMBERS :]
-    return Record(*fixed, tuple(rest[:count])) if fixed[0] else None  # type: ignore[arg-type,call-arg]
+    fields: list[Any] = [number % 2**64 for number in numbers[3 : 3 + NUMBERS]]
+    fields.append(tuple(rest[:count]))
+    if not fields[0]:
+        return None
+    plan = PLAN_NUMBERS.pack(*numbers[PLAN_POSITION:][:8])
+    if not any(plan):
+        return Record(*fields)
+    fields.append(Plan(*PLAN_LAYOUT.unpack(plan)))
+    return RecordWithPlan(*fields)
 
 
 def seal_of(local_parameter: LocalParameter, dtype: torch.dtype | None = None) -> int:

@@ -54,7 +54,8 @@ def _inspect(
                 _check_weights(local_parameter, entry, header)
         found.add(header)
     holds = any(local_parameter.shards for local_parameter in local_parameters)
-    return {"records": [vars(each) for each in found], "whole": whole, "holds": holds}
+    records = [record.encode(each).tolist() for each in found]
+    return {"records": records, "whole": whole, "holds": holds}
 
 
 def _decide(findings: list[dict[str, Any]]) -> dict[str, Any]:
@@ -94,5 +95,4 @@ def settle(
         )
     if "record" not in verdict:
         return None, False
-    fields = verdict["record"]
-    return Record(**{**fields, "sent_at": tuple(fields["sent_at"])}), verdict["whole"]
+    return record.decode(torch.tensor(verdict["record"], device="cpu")), verdict["whole"]

@@ -6,7 +6,6 @@ offer the union of what all have. An island that was not there is told the run's
 """
 
 import math
-import re
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
@@ -23,14 +22,6 @@ from zeroband_ext._training.structure import Structure, survey
 
 if TYPE_CHECKING:
     from zeroband_ext._training.trainer import Trainer
-
-GENERATION = "model number {} of its script"
-
-
-def generation_of(model: Sequence[Json]) -> int:
-    pattern = layout.CONDITION_MARK + GENERATION.format("([0-9]+)")
-    found = (re.fullmatch(pattern, each["name"]) for each in model)
-    return next((int(each[1]) for each in found if each), 1)
 
 
 def _shapes_of(local_parameters: Collection[LocalParameter]) -> dict[str, list[int]]:
@@ -67,7 +58,7 @@ class Revisions:
         extras = [
             extra
             for extra in changes.extras.values()
-            if not extra.proposed and extra.has_lasted(trainer.tally.round_at)
+            if not extra.proposed and extra.has_lasted(trainer.schedule.round_at)
         ]
         for extra in extras:
             extra.proposed = True
@@ -138,15 +129,11 @@ class Revisions:
         """Takes the run's model. False if this island has no such model."""
         trainer, model = self._trainer, outcome["model"]
         theirs = outcome["state"]["revision"]
-        if trainer.moving_on and generation_of(model) < trainer.generation:
-            trainer.state_version["revision"] = (
-                theirs + 1
-            )  # It still waits for the others to follow.
+        if trainer.moving_on and model["generation"] < trainer.generation:
+            trainer.schedule.outbid(theirs)  # It still waits for the others to follow.
             return True
-        trainer.generation = generation_of(model)
-        trainer.state_version.update(
-            revision=min(trainer.state_version["revision"], theirs), revising=False
-        )
+        trainer.generation = model["generation"]
+        trainer.schedule.conform_to(theirs)
         names = layout.shapes_in(model)
         selection = self._select(names, everything_primary=True)
         if names.keys() <= selection.shapes.keys():
@@ -183,11 +170,7 @@ class Revisions:
         own = next(each for each in outcome["contributors"] if each["id"] == trainer.session.id)
         has_steps = bool(said_by(own, "steps"))
         fresh = self._loaded(outcome, own)
-        # Where anchors differ, the highest revision wins: a load's, and never a newcomer's.
-        revision = trainer.state_version["revision"] + 1 + has_steps + (fresh is not None)
-        trainer.state_version.update(
-            revision=revision, revising=False, end=0, first=trainer.session.name
-        )
+        trainer.schedule.revise(has_steps, fresh is not None)
         self._rebuild(selection, names, fresh or {})
 
     def _check_shapes(
@@ -233,4 +216,4 @@ class Revisions:
         )
         trained = (each for each in outcome["contributors"] if said_by(each, "steps"))
         unanimous = all(said_by(each, "load") for each in trained)
-        return trainer.start_again(load, agreed=unanimous or trainer.state_version["round"] == 0)
+        return trainer.start_again(load, agreed=unanimous or trainer.schedule.version.round == 0)

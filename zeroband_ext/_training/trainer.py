@@ -13,9 +13,17 @@ from torch import Tensor
 from zeroband_ext import _core
 from zeroband_ext._config.log import log
 from zeroband_ext._config.settings import Settings
-from zeroband_ext._model.local_parameters import LocalParameter, Shard, local_of
-from zeroband_ext._session.session import Json, Session
-from zeroband_ext._training import fingerprints, layout, record, resume, staging
+from zeroband_ext._model.local_parameters import LocalParameter, Shard
+from zeroband_ext._session.session import Json, Session, listed
+from zeroband_ext._training import (
+    fingerprints,
+    layout,
+    record,
+    resume,
+    saved_state,
+    signals,
+    staging,
+)
 from zeroband_ext._training.averages import Averages
 from zeroband_ext._training.changes import Bases, Changes, Load
 from zeroband_ext._training.constants import Constants
@@ -24,22 +32,15 @@ from zeroband_ext._training.ending import Ending
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import notes_of
 from zeroband_ext._training.outside_modules import OutsideModules
+from zeroband_ext._training.policy import policy_of
 from zeroband_ext._training.record import Entry, Record
-from zeroband_ext._training.revision import GENERATION, Revisions
-from zeroband_ext._training.round_in_flight import (
-    STATE_VERSION_FIELDS,
-    RoundInFlight,
-    record_of,
-    sent_values,
-    tally_of,
-)
+from zeroband_ext._training.revision import Revisions
+from zeroband_ext._training.round_in_flight import RoundInFlight
 from zeroband_ext._training.round_logger import RoundLogger
 from zeroband_ext._training.same_data import SameDataCheck
-from zeroband_ext._training.schedule import Tally
 from zeroband_ext._training.selection import MOMENT
 from zeroband_ext._training.structure import BARE_MARK, Structure
 
-MAX_BAD_ROUNDS = 3
 SAMPLED_ROUNDS = 2
 # Bare tensors with at least this part of the moving weights' values are taken for their masters.
 MASTERS_AT_LEAST = 0.1
@@ -55,25 +56,26 @@ class Trainer(abc.ABC):
     structure: Structure
 
     def __init__(
-        self, session: Session, settings: Settings, optimized: Callable[[], list[Tensor]]
+        self,
+        session: Session,
+        settings: Settings,
+        optimized: Callable[[], list[Tensor]],
+        schedule: Callable[[str, int, str], _core.Schedule],
     ) -> None:
         self.session = session
         self.settings = settings
         self.optimized = optimized
         self.scope: Collection[Tensor] | None = None  # If set, no other tensor is ever shared.
-        self.tally = Tally([0] * settings.fragments)
-        self.state_version: Json = {
-            **dict.fromkeys((*STATE_VERSION_FIELDS, "model", "revision", "end"), 0),
-            **{"first": session.name, "revising": False},
-        }
+        self._policy = policy_of(settings)
+        self.schedule = schedule(json.dumps(self._policy), session.id, session.name)
         self.local_parameters: dict[Tensor, LocalParameter] = {}
         self.joined = self.resumed = False
-        self.version = 0  # Rises whenever the structure or the shared tensors change.
+        self.structure_serial = 0  # Rises whenever the structure or the shared tensors change.
         self.generation = 1  # A script may train several models in turn.
         self.moving_on = False  # It waits for the other islands to reach this model.
         self.rounds = 0
         self.hidden: set[Tensor] = set()  # Modules' weights that bare tensors seem to stand for.
-        self.ending = Ending(settings)
+        self.ending = Ending(settings, self.schedule)
         self.changes = Changes()
         self.coverage = Coverage()
         self.outside_modules = OutsideModules()
@@ -85,22 +87,15 @@ class Trainer(abc.ABC):
         self._same_data: SameDataCheck | None = None
         self._adaptable = True
         self._rounds_sent = 0
-        self._bad_rounds = 0
         self._latest_islands = self._most_islands = 0  # In its rounds.
         self._resumed_islands = 0
         self._origin = 0  # The id of the state from which the offered one was made.
         self._state_note: Json = {}
 
     @property
-    def global_step(self) -> int:
-        if self.ending.finished:
-            return max(int(self.state_version["step"]), self.ending.total)
-        flying = self._flight.steps if self._flight else 0
-        return int(self.state_version["step"]) + flying + self.tally.steps - self.tally.round_at
-
-    @property
-    def model(self) -> list[Json]:
-        return list(self._merged["model"])
+    def model(self) -> Json:
+        model: Json = self._merged["model"]
+        return model
 
     @abc.abstractmethod
     def sync(self) -> None: ...
@@ -117,8 +112,8 @@ class Trainer(abc.ABC):
         """Completes the round in flight, if there is one."""
 
     @abc.abstractmethod
-    def _conditions(self, local_parameters: Sequence[LocalParameter]) -> list[str]:
-        """What islands must have in common besides the model."""
+    def _make_mode(self, offer: Json) -> _core.Mode:
+        """An empty state, for this offer with what the mode adds to it."""
 
     @abc.abstractmethod
     def _fill(self, source: Source) -> Iterable[tuple[Shard, Tensor]]:
@@ -129,8 +124,8 @@ class Trainer(abc.ABC):
         """The slot's share of the state, by its key in a checkpoint."""
 
     @abc.abstractmethod
-    def _take_state(self, work: _core.Ticket, outcome: Json) -> None:
-        """After a round that moved nothing, in which the island may have taken the run's state."""
+    def _take_state(self, effect: _core.Effect, work: _core.Work, outcome: Json) -> None:
+        """Carries out the effect of a join, or of a round that only carried notes."""
 
     def start_again(self, load: Load, agreed: bool) -> Bases | None:
         """Acts on weights that the script has loaded. Returns them if they are the new anchor."""
@@ -138,7 +133,7 @@ class Trainer(abc.ABC):
 
     def use_structure(self, structure: Structure) -> None:
         self.structure = structure
-        self.version += 1
+        self.structure_serial += 1
         self.coverage.watch(structure, self.local_parameters, set(layout.shapes_in(self.model)))
         self._averages.watch(structure, self.local_parameters)
 
@@ -150,26 +145,30 @@ class Trainer(abc.ABC):
     ) -> None:
         """Makes an empty state. `start` gives the values that true replicas have in common."""
         settings, ranks = self.settings, self.session.ranks
-        conditions = self._conditions(local_parameters)
-        conditions += [GENERATION.format(self.generation)] if self.generation > 1 else []
         self._merged = ranks.agree(
             MOMENT,
             lambda: [
                 shard for each in local_parameters for shard in layout.describe(each, start(each))
             ],
-            lambda described: layout.merge(described, settings.fragments, conditions),
+            lambda described: layout.merge(described, settings.fragments, self.generation),
         )
         self.local_parameters = {
             local_parameter.parameter: local_parameter for local_parameter in local_parameters
         }
-        self._slots = layout.slots_of(self._merged, local_parameters, ranks.rank)
+        self.use_structure(structure)
+        self._averages.agree_on_buffers(any(each["paired"] for each in self.model["parameters"]))
+        self._mode = self._make_mode(
+            {
+                **self._merged,
+                "policy": self._policy,
+                "settings": listed(settings),
+                "traits": fingerprints.traits(ranks, MOMENT, self._frozen, self._device),
+            }
+        )
+        self._slots = layout.slots_of(self.model, self._mode, local_parameters)
         self._slots_of: dict[Tensor, list[int]] = defaultdict(list)
         for index, slot in enumerate(self._slots):
             self._slots_of[slot.local_parameter.parameter].append(index)
-        self.use_structure(structure)
-        self._averages.agree_on_buffers(any(layout.PAIRED_MARK in p["name"] for p in self.model))
-        self._traits = fingerprints.traits(ranks, MOMENT, self._frozen, self._device)
-        self._state = self._empty_state()
 
     @property
     def _frozen(self) -> list[LocalParameter]:
@@ -180,22 +179,9 @@ class Trainer(abc.ABC):
     def _device(self) -> torch.device:
         return next((each.device for each in self.structure.parameters), torch.device("cpu"))
 
-    def _empty_state(self) -> _core.OuterState:
-        settings = self.settings
-        offer = {key: self._merged[key] for key in ("model", "layout")}
-        return _core.OuterState(
-            json.dumps({**offer, "traits": self._traits, "adaptable": False}),
-            self.session.ranks.rank,
-            settings.mode == "diloco",
-            getattr(_core.Codec, settings.codec),
-            settings.outer_lr,
-            settings.outer_momentum,
-            settings.fragments,
-        )
-
     def _identify(self, values: Iterable[tuple[Shard, Tensor]]) -> None:
         digest = fingerprints.of_values(self.session.ranks, MOMENT, values)
-        self.state_version["id"] = fingerprints.identify(self._origin, digest)
+        self.schedule.set_state_id(fingerprints.identify(self._origin, digest))
 
     def prepare(
         self,
@@ -227,7 +213,7 @@ class Trainer(abc.ABC):
         self._restore(resumed, saved)
         self._constants = Constants(structure, self.coverage.trained)
         self.outside_modules.find(structure)
-        self._origin = self.state_version["id"]
+        self._origin = self.schedule.version.id
         if not (whole and mode == "diloco"):
             self._identify(values)
 
@@ -257,13 +243,13 @@ class Trainer(abc.ABC):
                 return {key: (values, slot.shard.alone()) for key, values in arrays.items()}
             return {record.ANCHOR: (base(slot.local_parameter), slot.shard)}
 
-        if (flight := self._flight) is not None:  # From a checkpoint, and of the old tensors.
-            self.tally.take_back(self._fragment, flight.weight, flight.steps)
+        with signals.deferred():
+            self.schedule.take_back_round()  # From a checkpoint, and of the old tensors.
             self._flight = None
-        self._lay_out(structure, local_parameters, start)
-        if self.joined:
-            self._origin = self.state_version["id"]
-        self._identify(self._fill(source))
+            self._lay_out(structure, local_parameters, start)
+            if self.joined:
+                self._origin = self.schedule.version.id
+            self._identify(self._fill(source))
         self.round_logger.forget_norms()
 
     def succeed(self, previous: "Trainer", steps: int) -> None:
@@ -274,131 +260,111 @@ class Trainer(abc.ABC):
 
     def continue_state_version(self, previous: "Trainer", steps: int) -> None:
         """Once it is prepared. `steps` were taken before it was seen to be the next model."""
-        carried = ("history", "round", "work", "islands")
-        self.state_version.update({key: previous.state_version[key] for key in carried}, end=0)
-        self.state_version["first"] = self.session.name
-        self.state_version["revision"] = previous.state_version["revision"] + 1
-        self.state_version["id"] = fingerprints.identify(self.state_version["id"], self.generation)
-        if steps:
-            self.state_version["step"] += steps
-            self.tally.steps = self.tally.round_at = self.tally.steps + steps
-            self.tally.forget_progress()
+        self.schedule.succeed(previous.schedule, steps)
+        self.schedule.set_state_id(fingerprints.identify(self.schedule.version.id, self.generation))
 
     @property
     def steps_in_all(self) -> int:
-        return self.ending.earlier_steps + self.tally.steps
+        return self.ending.earlier_steps + self.schedule.steps
 
     def _restore(self, resumed: Record | None, saved: Mapping[Tensor, Entry]) -> None:
-        self.state_version.update({key: getattr(resumed, key, 0) for key in STATE_VERSION_FIELDS})
+        saved_state.restore(self.schedule, resumed)
         self.resumed = resumed is not None
-        self._resumed_islands = self.state_version["islands"]
+        self._resumed_islands = self.schedule.version.islands
         self._flight = None
-        if resumed is None:
-            self.tally = Tally([0] * self.settings.fragments)
-            return
-        self.tally, resends = tally_of(resumed, self.settings)
-        if resends:
+        if self.schedule.in_flight:
             host_tensors = [
-                sent_values(slot, saved, self._arrays(slot).get(record.ANCHOR))
-                if slot.fragment == self._fragment
+                saved_state.sent_values(slot, saved, self._arrays(slot).get(record.ANCHOR))
+                if slot.fragment == self.schedule.fragment
                 else None
                 for slot in self._slots
             ]
-            self._flight = RoundInFlight(
-                host_tensors, resumed.flight_weight, resumed.flight_steps, copied=True
-            )
-
-    @property
-    def _fragment(self) -> int:
-        return int(self.state_version["round"]) % self.settings.fragments
+            self._flight = RoundInFlight(host_tensors, copied=True)
 
     def entry(self, parameter: Tensor) -> Entry:
         """A copy of the parameter's outer state, for a checkpoint. It never communicates."""
-        local_parameter, tally, flight = self.local_parameters[parameter], self.tally, self._flight
+        local_parameter, flight = self.local_parameters[parameter], self._flight
         if not (self.joined or self.resumed) or local_parameter.resized:
             return record.template(parameter, self.settings)
-        saved = record_of(self.settings.mode, self.state_version, self.session.index, tally, flight)
-        count = local_parameter.own().numel()
-        entry = {
-            key: record.blank_like(parameter, count) for key in record.arrays_for(self.settings)
-        }
-        if record.SENT in entry:  # Most of it stays zero: at most one fragment is in flight.
-            blank = local_of(entry[record.SENT])
-            _core.release_zeros(blank.data_ptr(), blank.nbytes)
-        for index in self._slots_of[parameter]:
-            slot = self._slots[index]
-            arrays = self._arrays(slot)
-            if flight and record.SENT in entry and (sent := flight.host_tensors[index]) is not None:
-                arrays[record.SENT] = sent
-            for key, values in arrays.items():
-                staging.write(local_of(entry[key]), slot.shard, values)
-        return {record.HEADER: record.encode(saved, record.seal_of(local_parameter)), **entry}
+
+        def arrays(index: int) -> dict[str, Tensor]:
+            sent = flight.host_tensors[index] if flight else None
+            return self._arrays(self._slots[index]) | ({} if sent is None else {record.SENT: sent})
+
+        header = saved_state.record_of(self.schedule, self.settings.mode, self.session.index)
+        shards = ((self._slots[each].shard, arrays(each)) for each in self._slots_of[parameter])
+        return saved_state.entry_of(local_parameter, header, shards, self.settings)
 
     def conform(self, outcome: Json) -> None:
         """The run has another model. An island that cannot take it is refused at its next offer."""
         self._adaptable = self.revisions.conform(outcome)
 
-    def _enter(self) -> tuple[_core.Ticket, Json]:
-        """Offers the prepared state to the run, and waits for a place in it."""
-        session, first, ending = self.session, not self.joined, self.ending
+    def _enter(self, keeps_steps: bool = False) -> Json:
+        """Offers the prepared state, waits for a place in the run, and takes the run's state."""
+        session, schedule, first = self.session, self.schedule, not self.joined
         if first:
-            self.round_logger.model(
-                self.model, sum(map(size_of, self._frozen)), self.local_parameters
-            )
-        if self.resumed and first and not self._unshared_steps and not self.moving_on:
-            at_end = ending.reached(self.tally.steps, self.global_step)
-            self.state_version["end"] = ending.total if at_end and self.settings.total_steps else 0
+            frozen = sum(map(size_of, self._frozen))
+            self.round_logger.model(self.model["parameters"], frozen, self.local_parameters)
+        if self.resumed and first and not schedule.unshared_steps and not self.moving_on:
+            schedule.mark_final(self.ending.at_last_step() and bool(self.settings.total_steps))
+        work, outcome = self._offer()
+        self.joined, self.moving_on = True, False
+        session.mark("started")
+        if first:
+            self._compare_with(json.loads(work.islands()))
+        with signals.deferred():
+            self._take_state(schedule.on_join(work, keeps_steps), work, outcome)
+        if first:
+            adopted = work.adopted() is not None
+            self.round_logger.arrival(schedule.version, schedule.steps, adopted, self.resumed)
+            if not outcome["ballot"]:
+                self._take_buffers(adopted)
+        return outcome
+
+    def _offer(self) -> tuple[_core.Work, Json]:
+        """Until the run accepts this island's model."""
+        session = self.session
         deadline = time.monotonic() + self.settings.round_timeout
         while True:
-            session.core.attach(self._state, json.dumps(self.state_version), self._adaptable)
-            work = session.begin(kind="join", total=ending.total, revises=self.moving_on)
+            session.core.attach(self._mode, self.schedule.version, self._adaptable)
+            work = session.submit(self.schedule.join(self.moving_on))
             with torch.profiler.record_function("zeroband::join"):
                 outcome = session.wait(work, self._snapshot)
             if outcome["model"] is None:
-                break
+                return work, outcome
             self.conform(outcome)
             # A run that has gone on to a later model may come back, as from a probe.
             late = self.generation > 1 and not self.moving_on and not self._adaptable
             if late and session.ranks.agree(MOMENT, lambda: time.monotonic() < deadline, all):
                 self._adaptable = True
                 time.sleep(RETRY_SECONDS)
-        self.joined, self.moving_on = True, False
-        self.state_version = outcome["state"]
-        session.mark("started")
-        if first:
-            self._after_first_join(work, outcome)
-        return work, outcome
 
-    def _after_first_join(self, work: _core.Ticket, outcome: Json) -> None:
-        session, adopted = self.session, work.adopted() is not None
+    def _compare_with(self, islands: list[Json]) -> None:
+        """At the first join."""
+        session = self.session
         if self.round_logger.rounds == 0:
             self.round_logger.restart_clock()
-        islands = json.loads(work.places())
         fingerprints.compare_traits(islands, session.id, self.settings.vary_data, self._device)
         if session.ranks.rank == 0:
             self._same_data = SameDataCheck(self.structure.modules)
-        self.round_logger.arrival(self.state_version, self.tally.steps, adopted, self.resumed)
-        if not outcome["ballot"]:
-            self._take_buffers(adopted)
 
     def _take_buffers(self, adopted: bool) -> None:
         """For an island that has joined without going through a round: at the next one."""
-        fresh = self.state_version["step"] == 0 and not self.resumed
-        self._averages.newcomer = (
-            self.state_version["first"] != self.session.name if fresh else adopted
-        )
+        version = self.schedule.version
+        fresh = version.step == 0 and not self.resumed
+        self._averages.newcomer = version.first != self.session.name if fresh else adopted
 
     def _snapshot(self) -> bytes:
         raise NotImplementedError("only modes without an outer step send snapshots")
 
-    def _count_steps(self, count: int = 1) -> None:
-        self.tally.steps += count
+    def _on_step(self) -> None:
         if self._same_data:
             self._same_data.count_step()
 
     def _behind_masters(self, moving: Sequence[LocalParameter]) -> list[LocalParameter]:
         """Of weights that train outside the rounds, those whose masters may be shared unmatched."""
-        bare = sum(math.prod(p["shape"]) for p in self.model if p["name"].startswith(BARE_MARK))
+        shared = self.model["parameters"]
+        bare = sum(math.prod(p["shape"]) for p in shared if p["name"].startswith(BARE_MARK))
         modules = [each for each in moving if not each.name.startswith(BARE_MARK)]
         return modules if bare >= MASTERS_AT_LEAST * sum(map(size_of, modules)) else []
 
@@ -430,49 +396,31 @@ class Trainer(abc.ABC):
         return {**proposal, **self._state_note}, bool(proposal)
 
     def _launch(
-        self,
-        flight: RoundInFlight,
-        note: Json,
-        digest: int = 0,
-        revises: bool = False,
-        last: bool = False,
+        self, flight: RoundInFlight, operation: _core.Operation, note: Json, digest: int = 0
     ) -> None:
         if self._same_data:
             self._rounds_sent += 1
-            early = self._rounds_sent <= SAMPLED_ROUNDS and flight.weight > 0
+            early = self._rounds_sent <= SAMPLED_ROUNDS and operation.weight > 0
             sent = zip(self._slots if early else (), flight.host_tensors, strict=False)
             pairs = [(h, self._arrays(s).get(record.ANCHOR)) for s, h in sent if h is not None]
             note = {**note, **self._same_data.note(pairs)}
         self._flight = flight
-        flight.work = self.session.begin(
-            staging.arrays_of(flight.host_tensors),
-            digest,
-            kind="round",
-            weight=flight.weight,
-            steps=flight.steps,
-            note=json.dumps({**note, "steps": True} if flight.weight else note),
-            revises=revises,
-            total=self.ending.total,
-            last=last,
-        )
+        note = {**note, "steps": True} if operation.weight else note
+        arrays = staging.arrays_of(flight.host_tensors)
+        flight.work = self.session.submit(operation, json.dumps(note), arrays, digest)
 
-    def _land(self, flight: RoundInFlight) -> tuple[_core.Ticket, Json]:
+    def _land(self, flight: RoundInFlight) -> tuple[_core.Work, Json]:
+        """Only waits. A checkpoint that is saved meanwhile still has the round in flight."""
         assert flight.work is not None
-        outcome = self.session.wait(flight.work, self._snapshot)
-        self._flight = None
-        if outcome["model"] is None:
-            self.state_version = outcome["state"]
-        return flight.work, outcome
+        return flight.work, self.session.wait(flight.work, self._snapshot)
 
     def poll(self, note: Json) -> Json:
         """Within a revision: a round that only carries notes."""
-        flight = RoundInFlight([], 0, 0, copied=False)
-        flight.work = self.session.begin(
-            kind="round", note=json.dumps(note), revises=True, total=self.ending.total
-        )
-        work, outcome = self._land(flight)
-        if outcome["model"] is None:
-            self._take_state(work, outcome)
+        work = self.session.submit(self.schedule.poll(), json.dumps(note))
+        work, outcome = self._land(RoundInFlight([], copied=False, work=work))
+        with signals.deferred():
+            if (effect := self.schedule.finish(work)) != _core.Effect.conform:
+                self._take_state(effect, work, outcome)
         return outcome
 
     def _own_part(self, outcome: Json) -> Json | None:
@@ -492,9 +440,7 @@ class Trainer(abc.ABC):
 
     def _learn_of_end(self) -> bool:
         """True if the run has ended just now."""
-        ending, before = self.ending, self.ending.finished
-        ending.learn(self.state_version["end"])
-        if not ending.finished or before:
+        if not self.ending.learn():
             return False
         self._averages.keep_final()
         if self._averages.newcomer and self.settings.buffers == "shared":
@@ -514,21 +460,17 @@ class Trainer(abc.ABC):
             return
         self.rounds += 1
         self._constants.compare(outcome, self.session)
-        self.round_logger.round(outcome, self.tally.steps, time.monotonic() - flight.began)
+        self.round_logger.round(outcome, self.schedule.steps, time.monotonic() - flight.began)
         if self._same_data:
             notes = {each["name"]: notes_of(each)[0] for each in outcome["contributors"]}
             self._same_data.compare(notes.pop(own["name"]), notes)
-        self._bad_rounds = self._bad_rounds + 1 if own["scale"] == 0 else 0
-        if self._bad_rounds >= MAX_BAD_ROUNDS:
+        if self.schedule.keeps_failing:
             self.session.close()
             raise self.session.failure(
-                f"island {self.session.name} sent a non-finite update in {MAX_BAD_ROUNDS} rounds "
-                "running and has left the run; its data, learning rate or optimizer state is bad"
+                f"island {self.session.name} sent a non-finite update in "
+                f"{_core.Schedule.MAX_BAD_ROUNDS} rounds running and has left the run; its data, "
+                "learning rate or optimizer state is bad"
             )
-
-    @property
-    def _unshared_steps(self) -> int:
-        return 0
 
     def review_saves(self) -> None:
         """Once the script is done with the model."""
@@ -543,6 +485,6 @@ class Trainer(abc.ABC):
             log.warning(
                 "this island stops at step %d of %d, and others had left before its last round, so "
                 "the run has no final model. One turn of each optimizer counts as one step",
-                *(self.tally.steps, self.ending.total),
+                *(self.schedule.steps, self.ending.total),
             )
         self.review_saves()

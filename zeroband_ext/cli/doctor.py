@@ -25,9 +25,10 @@ def _check_sites(settings: Settings, parameters: float, step_seconds: float) -> 
             yield from link_check.check(session, parameters, step_seconds)
     except (RunError, ValueError, OSError) as error:
         problem = str(error).removeprefix("zeroband: ").replace("ZEROBAND_ROUND_TIMEOUT", "--wait")
-        if "serves the run" in problem:
+        cause = error.cause if isinstance(error, RunError) else "other"
+        if cause == "other_run":
             yield NOTE, "the address and token are right, but a run is there: see `zeroband status`"
-        elif "gave up" in problem:
+        elif cause in ("timed_out", "too_few_islands"):
             ports = ", ".join(map(str, settings.coordinator))
             yield FAIL, f"{problem}. Run the doctor at every site at once, and open {ports} for TCP"
         else:

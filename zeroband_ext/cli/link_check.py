@@ -67,8 +67,7 @@ def check(session: Session, parameters: float, step_seconds: float) -> Iterator[
             yield NOTE, f"this site cannot dial {site} ({trip}), so that site must dial this one"
     sites = len(others) + 1
     measured = _measure(session, sites)
-    view = session.status()["view"]
-    if any(island["accepts"] for island in view["places"] if island["id"] == session.id):
+    if any(island["accepts"] for island in session.islands() if island["id"] == session.id):
         yield OK, f"other sites reach this one at {session.address}"
     else:
         address = session.address or "any address"

@@ -27,7 +27,9 @@ class Surveyor:
         errors = []
         for address in dict.fromkeys([*self._learnt[:1], *self._given, *self._learnt]):
             try:
-                raw = json.loads(_core.inquire(address, self._run, self._access, ANSWER_SECONDS))
+                raw = json.loads(
+                    _core.request_status(address, self._run, self._access, ANSWER_SECONDS)
+                )
             except _core.PeerError as error:
                 errors.append(str(error))
                 continue
@@ -46,24 +48,24 @@ def _present(raw: Json) -> Json:
         "waiting_for": raw["waiting"],
         "settings": {each["name"]: each["value"] for each in raw["settings"]},
         "islands": sorted(map(_island, raw["islands"]), key=lambda island: island["name"]),
-        "events": raw["events"],
+        "events": [{"seconds_ago": each["seconds_ago"], **each["event"]} for each in raw["events"]],
     }
 
 
 def _island(raw: Json) -> Json:
-    island, figures = raw["place"], raw["figures"]
+    island, metrics = raw["view"], raw["metrics"]
     return {
         "name": island["name"],
         "index": island["index"],
         "address": island["addresses"][0],
         "ranks": len(island["addresses"]),
         "state": raw["activity"],
-        "waiting_for": island["blocked"],
-        "steps": figures["steps"],
-        "pseudo_gradient_norm": figures["norm"],
-        "link_bytes_per_second": figures["bytes_per_second"],
-        "bytes_sent": figures["bytes_sent"],
-        "round_seconds": figures["round_seconds"],
-        "seconds_waiting": figures["seconds_waiting"],
-        "seconds_running": figures["seconds_running"],
+        "waiting_for": island["blocked"]["text"],
+        "steps": metrics["steps"],
+        "pseudo_gradient_norm": metrics["norm"],
+        "link_bytes_per_second": metrics["bytes_per_second"],
+        "bytes_sent": metrics["bytes_sent"],
+        "round_seconds": metrics["round_seconds"],
+        "seconds_waiting": metrics["seconds_waiting"],
+        "seconds_running": metrics["seconds_running"],
     }

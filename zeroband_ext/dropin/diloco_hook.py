@@ -67,7 +67,7 @@ class DiLoCoHook(Hook[DiLoCoTrainer]):
         assert trainer is not None
         if iterations.ends_before(turn.key, turn.ids):
             self._end_iteration(trainer)
-        load = trainer.rewrites.look(trainer.tally.steps, trainer.rounds, self._new_optimizer)
+        load = trainer.rewrites.look(trainer.schedule.steps, trainer.rounds, self._new_optimizer)
         self._new_optimizer = False
         if load is not None:
             trainer.changes.load = load
@@ -76,7 +76,7 @@ class DiLoCoHook(Hook[DiLoCoTrainer]):
                 trainer.ending.reopen()
         self._trusted &= turn.trusted
         if not iterations.open:
-            trainer.audit.step_begins(not self._trusted and trainer.writes_after_this_step)
+            trainer.audit.step_begins(not self._trusted and trainer.schedule.writes_after_this_step)
         if has_closure:  # The gradients are still to come.
             self._keep_bases([each for each in turn.unshared if each.requires_grad], turn, trainer)
         elif turn.unshared:

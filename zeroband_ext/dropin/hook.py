@@ -173,7 +173,7 @@ class Hook(abc.ABC, Generic[T]):
     def _resume(self, trainer: T, previous: T, optimizer: Optimizer) -> None:
         self._suspended.remove(trainer)
         self._leave(previous)
-        trainer.succeed(previous, trainer.tally.steps)
+        trainer.succeed(previous, trainer.schedule.steps)
         trainer.rebuild(trainer.structure, list(trainer.local_parameters.values()), {}, ())
         trainer.continue_state_version(previous, 0)
         trainer.ending.follow(self._progress)
@@ -194,7 +194,7 @@ class Hook(abc.ABC, Generic[T]):
             trainer = self._start(optimizer, stepped=stepped)
         is_new = not self._turns.knows(optimizer)
         turn = self._turns.of(optimizer)
-        if turn.version != trainer.version:
+        if turn.version != trainer.structure_serial:
             turns.sort(turn, trainer)
         if not turn.ids:
             turn.is_new = False
@@ -224,7 +224,7 @@ class Hook(abc.ABC, Generic[T]):
         if self._next_model.before(optimizer, turn.tensors, trainer):
             self._start(optimizer)
             return True
-        trainer.changes.visit(optimizer, turn.tensors, trainer.tally.steps)
+        trainer.changes.visit(optimizer, turn.tensors, trainer.schedule.steps)
         trainer.outside_modules.excuse(turn.tensors)
         self._extra = weakref.ref(optimizer)
         self.turn_count += self._next_model.unshared_steps > 0

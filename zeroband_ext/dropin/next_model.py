@@ -105,7 +105,7 @@ class NextModelDetector:
         """A call goes ahead without the islands that have reached their next round instead."""
         session = trainer.session
         self._questions += 1
-        topic = f"next/{trainer.generation}/{trainer.tally.steps}/{self._questions}"
+        topic = f"next/{trainer.generation}/{trainer.schedule.steps}/{self._questions}"
         if not session.ranks.all_come(topic, RANKS_SECONDS):
             return False
         nothing = _core.Buffer(8)

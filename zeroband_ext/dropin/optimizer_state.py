@@ -219,7 +219,7 @@ def _note_late_load(process: process_state.ProcessState, entries: dict[int, Entr
         )
     except record.StaleError:
         saved = None
-    if saved is not None and saved.id != process.trainer.state_version["id"]:
+    if saved is not None and saved.id != process.trainer.schedule.version.id:
         log.warning(
             "the outer state of round %d was loaded after training began, and is not used; to "
             "roll a run back, restart it with a new ZEROBAND_RUN",

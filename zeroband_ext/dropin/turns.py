@@ -91,7 +91,7 @@ def sort(turn: Turn, trainer: Trainer) -> None:
         for each in own
         if each in trainer.local_parameters and trainer.local_parameters[each].resized
     }
-    turn.ids, turn.version = frozenset(map(id, own)), trainer.version
+    turn.ids, turn.version = frozenset(map(id, own)), trainer.structure_serial
     turn.unshared = [
         each
         for each in own

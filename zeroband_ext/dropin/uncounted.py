@@ -44,7 +44,7 @@ class Watch:
         hook.backward_passes += 1
         if trainer is not None:
             trainer.coverage.see_gradients()
-        steps = hook.turn_count, trainer.tally.steps if trainer else 0
+        steps = hook.turn_count, trainer.schedule.steps if trainer else 0
         # LBFGS moves the weights between the passes of one step.
         if steps != self._steps or hook.stepping is not None:
             if self._sample:  # It only accumulates gradients, or has many stages. Look less often.

@@ -1,0 +1,47 @@
+// ddp and dpu: a round sends gradients, and gives back their mean.
+//
+// The state is the script's weights and optimizer. A donor's training thread packs them into a
+// snapshot while it waits in a round, and that is cut evenly over the chunks, rank to rank.
+#pragma once
+
+#include "diloco/mode.h"
+
+namespace zeroband {
+
+class GradientMean final : public Mode {
+ public:
+  using Mode::Mode;
+
+  double read(const Segment& segment, const ShardArray& given, float scale,
+              std::span<float> out) const override;
+  // Writes the mean to `out`.
+  void apply(const Update& update, const ShardArrays& out) override;
+
+  void on_commit(const std::optional<Update>& /*update*/) override { snapshot_.reset(); }
+  [[nodiscard]] std::shared_ptr<Mode> blank() const override {
+    return std::make_shared<GradientMean>(model());
+  }
+  std::optional<Buffer> complete() override;
+  [[nodiscard]] bool lacks_snapshot() const override { return !snapshot_; }
+  void provide_snapshot(const Buffer& snapshot) override { snapshot_ = snapshot; }
+
+  [[nodiscard]] uint32_t transfer_rank(const Tiling& /*tiling*/, const Chunk& /*chunk*/,
+                                       Id /*layout*/) const override {
+    return model()->rank;
+  }
+  std::optional<Donation> donate(const Tiling& tiling, const Chunk& chunk, Id have, Id committed,
+                                 BufferPool& pool) override;
+  std::optional<Buffer> pass_on(const Tiling& /*tiling*/, const Chunk& /*chunk*/,
+                                BufferPool& /*pool*/) override {
+    return std::nullopt;
+  }
+  [[nodiscard]] bool fits(const Chunk& chunk, FrameType type, size_t length) const override;
+  void take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
+            bool first) override;
+
+ private:
+  std::optional<Buffer> snapshot_;
+  std::map<uint32_t, Buffer> parts_;  // Of a snapshot that is being fetched, by chunk.
+};
+
+}  // namespace zeroband

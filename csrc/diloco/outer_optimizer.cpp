@@ -1,0 +1,133 @@
+#include "diloco/outer_optimizer.h"
+
+namespace zeroband {
+namespace {
+
+// A chunk travels as its anchor, then its momentum.
+size_t state_bytes(const Chunk& chunk) { return 2 * chunk.count * sizeof(float); }
+
+}  // namespace
+
+OuterOptimizer::OuterOptimizer(std::shared_ptr<const LocalModel> model)
+    : Mode(std::move(model)),
+      anchor_(Buffer::allocate(this->model()->values() * sizeof(float))),
+      momentum_(Buffer::allocate(anchor_.size())) {}
+
+double OuterOptimizer::read(const Segment& segment, const ShardArray& given, float scale,
+                            std::span<float> out) const {
+  return pseudo_gradient(&anchor_.floats()[model()->offset_of(segment)], given.at(segment),
+                         given.dtype, scale, out);
+}
+
+Id OuterOptimizer::digest_of(const Segment& segment) const {
+  const size_t at = model()->offset_of(segment);
+  const uint32_t parameter = model()->shards[segment.shard].parameter;
+  return digest(anchor_.floats().subspan(at, segment.count),
+                mix(1, parameter) + segment.in_parameter) +
+         digest(momentum_.floats().subspan(at, segment.count),
+                mix(2, parameter) + segment.in_parameter);
+}
+
+void OuterOptimizer::apply(const Update& update, const ShardArrays& out) {
+  const std::scoped_lock lock(mutex_);
+  const RoundPlan& plan = update.plan;
+  for (size_t i = 0; i < update.chunks.size(); ++i) {
+    step(*update.tiling, update.chunks[i],
+         {&codec_of(plan.codec_down), {plan.lr, plan.momentum}, update.results[i].data()}, out);
+  }
+  version_ = update.to;
+}
+
+void OuterOptimizer::step(const Tiling& tiling, const Chunk& chunk, LoggedStep step,
+                          const ShardArrays& out) {
+  for (const Piece& piece : chunk.pieces) {
+    const std::span<float> mean = scratch_floats(piece.count);
+    step.encoded += step.codec->decode(step.encoded, mean);
+    for (const Segment& segment : tiling.segments(piece)) {
+      const ShardArray weights = out.empty() ? ShardArray() : out.at(segment.shard);
+      const size_t at = model()->offset_of(segment);
+      outer_step(weights.at(segment), weights.dtype, &anchor_.floats()[at], &momentum_.floats()[at],
+                 mean.subspan(segment.in_piece, segment.count), step.rates);
+    }
+  }
+}
+
+void OuterOptimizer::start_at(Id version) {
+  log_.clear();
+  const std::scoped_lock lock(mutex_);
+  version_ = version;
+}
+
+void OuterOptimizer::on_commit(const std::optional<Update>& update) {
+  // Beyond the size of the state itself, sending the state is cheaper.
+  if (update) log_.append(*update, anchor_.size() + momentum_.size());
+}
+
+std::shared_ptr<Mode> OuterOptimizer::blank() const {
+  auto fresh = std::make_shared<OuterOptimizer>(model());
+  fresh->base_ = this;
+  return fresh;
+}
+
+std::optional<Buffer> OuterOptimizer::complete() {
+  base_ = nullptr;
+  return std::nullopt;
+}
+
+template <class Visit>
+void OuterOptimizer::for_each_segment(const Tiling& tiling, const Chunk& chunk, Visit visit) const {
+  size_t in_chunk = 0;
+  for (const Piece& piece : chunk.pieces) {
+    for (const Segment& segment : tiling.segments(piece)) {
+      visit(in_chunk + segment.in_piece, model()->offset_of(segment), segment.count);
+    }
+    in_chunk += piece.count;
+  }
+}
+
+std::optional<Donation> OuterOptimizer::donate(const Tiling& tiling, const Chunk& chunk, Id have,
+                                               Id committed, BufferPool& pool) {
+  if (auto updates = log_.since(have, tiling, chunk, state_bytes(chunk), pool)) {
+    return Donation{FrameType::updates, committed, std::move(*updates)};
+  }
+  // An outer step can take seconds, and the data thread must not wait for it.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return std::nullopt;
+  return Donation{FrameType::state, version_, *pass_on(tiling, chunk, pool)};
+}
+
+std::optional<Buffer> OuterOptimizer::pass_on(const Tiling& tiling, const Chunk& chunk,
+                                              BufferPool& pool) {
+  Buffer out = pool.take(state_bytes(chunk));
+  for_each_segment(tiling, chunk, [&](size_t in_chunk, size_t at, size_t count) {
+    std::copy_n(&anchor_.floats()[at], count, &out.floats()[in_chunk]);
+    std::copy_n(&momentum_.floats()[at], count, &out.floats()[chunk.count + in_chunk]);
+  });
+  return out;
+}
+
+bool OuterOptimizer::fits(const Chunk& chunk, FrameType type, size_t length) const {
+  return type == FrameType::state ? length == state_bytes(chunk)
+                                  : type == FrameType::updates && length <= state_bytes(chunk);
+}
+
+void OuterOptimizer::take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
+                          bool first) {
+  if (donation.type == FrameType::state) {
+    const std::span<float> in = donation.bytes.floats();
+    return for_each_segment(tiling, chunk, [&](size_t in_chunk, size_t at, size_t count) {
+      std::copy_n(&in[in_chunk], count, &anchor_.floats()[at]);
+      std::copy_n(&in[chunk.count + in_chunk], count, &momentum_.floats()[at]);
+    });
+  }
+  const std::vector<LoggedStep> steps = read_steps(chunk, donation.bytes.bytes());
+  if (first) {
+    for_each_segment(tiling, chunk, [&](size_t /*in_chunk*/, size_t at, size_t count) {
+      std::copy_n(&base_->anchor_.floats()[at], count, &anchor_.floats()[at]);
+      std::copy_n(&base_->momentum_.floats()[at], count, &momentum_.floats()[at]);
+    });
+  }
+  for (const LoggedStep& logged : steps) step(tiling, chunk, logged, {});
+}
+
+}  // namespace zeroband

@@ -1,0 +1,58 @@
+// DiLoCo: one rank's part of the anchor and momentum. A round sends anchor - weights, and its mean
+// drives one Nesterov step. Donors serve this state while they train.
+#pragma once
+
+#include <mutex>
+
+#include "diloco/mode.h"
+#include "diloco/update_log.h"
+
+namespace zeroband {
+
+class OuterOptimizer final : public Mode {
+ public:
+  // The arrays are not initialised.
+  explicit OuterOptimizer(std::shared_ptr<const LocalModel> model);
+
+  [[nodiscard]] const Buffer& anchor() const { return anchor_; }
+  [[nodiscard]] const Buffer& momentum() const { return momentum_; }
+
+  double read(const Segment& segment, const ShardArray& given, float scale,
+              std::span<float> out) const override;
+  [[nodiscard]] Id digest_of(const Segment& segment) const override;
+  // Takes the outer step, and writes the new anchor to `out`.
+  void apply(const Update& update, const ShardArrays& out) override;
+
+  void start_at(Id version) override;
+  void on_commit(const std::optional<Update>& update) override;
+  void forget_updates() override { log_.clear(); }
+  [[nodiscard]] std::shared_ptr<Mode> blank() const override;
+  std::optional<Buffer> complete() override;
+
+  [[nodiscard]] uint32_t transfer_rank(const Tiling& tiling, const Chunk& chunk,
+                                       Id layout) const override {
+    return tiling.holder(chunk, layout);
+  }
+  std::optional<Donation> donate(const Tiling& tiling, const Chunk& chunk, Id have, Id committed,
+                                 BufferPool& pool) override;
+  std::optional<Buffer> pass_on(const Tiling& tiling, const Chunk& chunk,
+                                BufferPool& pool) override;
+  [[nodiscard]] bool fits(const Chunk& chunk, FrameType type, size_t length) const override;
+  void take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
+            bool first) override;
+
+ private:
+  void step(const Tiling& tiling, const Chunk& chunk, LoggedStep step, const ShardArrays& out);
+  // Calls visit(position in the chunk, position in the arrays, count).
+  template <class Visit>
+  void for_each_segment(const Tiling& tiling, const Chunk& chunk, Visit visit) const;
+
+  Buffer anchor_;
+  Buffer momentum_;
+  const OuterOptimizer* base_ = nullptr;  // While this state is being fetched: the island's own.
+  UpdateLog log_;
+  std::mutex mutex_;  // The training thread steps while the data thread donates.
+  Id version_ = 0;    // Of the arrays. From a commit until apply(), the log is one round ahead.
+};
+
+}  // namespace zeroband

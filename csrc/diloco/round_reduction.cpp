@@ -1,0 +1,56 @@
+#include "diloco/round_reduction.h"
+
+namespace zeroband {
+
+RoundReduction::RoundReduction(std::shared_ptr<const Mode> mode,
+                               std::shared_ptr<const Tiling> tiling, uint32_t fragment,
+                               Codecs codecs, ShardArrays given, float scale, BufferPool& pool)
+    : mode_(std::move(mode)),
+      tiling_(std::move(tiling)),
+      chunks_(std::ranges::equal_range(tiling_->chunks(), fragment, {}, &Chunk::fragment)),
+      codecs_(codecs),
+      given_(std::move(given)),
+      scale_(scale),
+      pool_(pool) {}
+
+std::pair<Buffer, Summary> RoundReduction::encode(size_t chunk,
+                                                  std::span<const Buffer> /*inputs*/) const {
+  const Buffer encoded = pool_.take(scale_ == 0 ? 0 : max_bytes(chunk, FrameType::contribution));
+  size_t length = 0;
+  Summary summary;
+  for (const Piece& piece : chunks_[chunk].pieces) {
+    const std::span<float> values = scratch_floats(piece.count);
+    for (const Segment& segment : tiling_->segments(piece)) {
+      summary.digest += mode_->digest_of(segment);
+      if (scale_ == 0) continue;
+      const ShardArray& given = given_.at(segment.shard);
+      if (given.data == nullptr) throw std::logic_error("a round lacks its fragment's weights");
+      summary.squares +=
+          mode_->read(segment, given, scale_, values.subspan(segment.in_piece, segment.count));
+    }
+    if (scale_ != 0) length += codecs_.up.encode(values, encoded.data() + length);
+  }
+  return {encoded.slice(0, length), summary};
+}
+
+size_t RoundReduction::combine(size_t chunk, std::span<const Contribution> contributions,
+                               std::byte* out) const {
+  double total = 0;
+  for (const Contribution& each : contributions) total += static_cast<double>(each.weight);
+  std::vector<std::pair<const std::byte*, float>> terms;
+  for (const Contribution& each : contributions) {
+    if (each.weight == 0 || each.bytes.empty()) continue;
+    terms.emplace_back(each.bytes.data(),
+                       static_cast<float>(static_cast<double>(each.weight) / total));
+  }
+  size_t length = 0;
+  for (const Piece& piece : chunks_[chunk].pieces) {
+    const std::span<float> mean = scratch_floats(piece.count);
+    std::ranges::fill(mean, 0.0F);
+    for (auto& [next, factor] : terms) next += codecs_.up.decode_add(next, factor, mean);
+    length += codecs_.down.encode(mean, out + length);
+  }
+  return length;
+}
+
+}  // namespace zeroband

@@ -1,0 +1,131 @@
+#include "diloco/schedule.h"
+
+#include <utility>
+
+#include "diloco/plan.h"
+
+namespace zeroband {
+
+Schedule::Schedule(const Policy& policy, Id island, std::string name)
+    : policy_(policy), island_(island), name_(std::move(name)), version_{.first = name_} {
+  if (policy_.fragments == 0) throw std::invalid_argument("a policy needs at least one fragment");
+  restore(std::nullopt);
+}
+
+uint64_t Schedule::global_step() const {
+  if (finished_) return std::max(version_.step, total_);
+  return version_.step + in_flight_.value_or(RoundInFlight()).steps + counts_.steps -
+         counts_.round_at;
+}
+
+uint64_t Schedule::unshared_steps() const {
+  uint64_t oldest = std::ranges::min(counts_.sent_at);
+  if (in_flight_) {
+    oldest = std::min(oldest, counts_.sent_at.at(version_.plan.fragment) - in_flight_->weight);
+  }
+  return counts_.steps - oldest;
+}
+
+bool Schedule::take_end() {
+  if (finished_ || version_.end == 0 || version_.end != total_) return false;
+  finished_ = true;
+  return true;
+}
+
+Operation Schedule::join(bool next_model) const {
+  return {.kind = OpKind::join, .revises = next_model, .total = total_};
+}
+
+Operation Schedule::resend() const { return operation_for(in_flight_.value()); }
+
+Operation Schedule::poll() const {
+  return {.kind = OpKind::round, .revises = true, .total = total_};
+}
+
+Operation Schedule::operation_for(const RoundInFlight& round) const {
+  return {.kind = OpKind::round, .weight = round.weight, .steps = round.steps, .total = total_};
+}
+
+RoundInFlight Schedule::send_fragment() {
+  uint64_t& sent_at = counts_.sent_at.at(version_.plan.fragment);
+  const RoundInFlight round{counts_.steps - sent_at, counts_.steps - counts_.round_at};
+  sent_at = counts_.round_at = counts_.steps;
+  return round;
+}
+
+std::optional<RoundInFlight> Schedule::land(const Outcome& outcome) {
+  joined_ = joined_ && !outcome.model && !outcome.state.revising;
+  if (!outcome.model) version_ = outcome.state;
+  if (const Contributor* own = outcome.find(island_); own != nullptr && !version_.revising) {
+    bad_rounds_ = own->scale == 0 ? bad_rounds_ + 1 : 0;
+  }
+  return std::exchange(in_flight_, std::nullopt);
+}
+
+void Schedule::restore(const std::optional<SavedSchedule>& saved) {
+  const auto& [version, counts, in_flight] = saved.value_or(SavedSchedule());
+  if (saved && counts.sent_at.empty()) throw std::invalid_argument("a checkpoint has no fragments");
+  version_.id = version.id;
+  version_.history = version.history;
+  version_.round = version.round;
+  version_.work = version.work;
+  version_.step = version.step;
+  version_.islands = version.islands;
+  // The settings of this launch overrule the saved plan, apart from the pace that it has measured.
+  version_.plan = plan_for(policy_, version.round);
+  if (policy_.period_steps == 0) version_.plan.seconds = version.plan.seconds;
+  counts_ = counts;
+  in_flight_ = in_flight;
+  joined_ = false;
+  const bool same_fragments = counts_.sent_at.size() == policy_.fragments;
+  if (!same_fragments || policy_.overlap == 0) take_back_round();
+  if (!same_fragments) {
+    counts_.sent_at.assign(policy_.fragments, saved ? std::ranges::min(counts_.sent_at) : 0);
+  }
+}
+
+void Schedule::take_back_round() {
+  if (!in_flight_) return;
+  // A gradient mode counts a round as sent only after the turn, so it may have less to take back.
+  uint64_t& sent_at = counts_.sent_at.at(version_.round % counts_.sent_at.size());
+  sent_at -= std::min(sent_at, in_flight_->weight);
+  counts_.round_at -= std::min(counts_.round_at, in_flight_->steps);
+  in_flight_.reset();
+}
+
+void Schedule::set_state_id(Id id) {
+  version_.id = id;
+  joined_ = false;
+}
+
+void Schedule::revise(bool had_steps, bool loaded) {
+  version_.revision += 1 + (had_steps ? 1 : 0) + (loaded ? 1 : 0);
+  version_.revising = false;
+  version_.end = 0;
+  version_.first = name_;
+}
+
+void Schedule::conform_to(uint64_t revision) {
+  version_.revision = std::min(version_.revision, revision);
+  version_.revising = false;
+}
+
+void Schedule::succeed(const Schedule& previous, uint64_t steps) {
+  const StateVersion& before = previous.version_;
+  version_.history = before.history;
+  version_.round = before.round;
+  version_.work = before.work;
+  version_.islands = before.islands;
+  version_.revision = before.revision + 1;
+  version_.end = 0;
+  version_.first = name_;
+  version_.plan = plan_for(policy_, version_.round);
+  if (steps == 0) return;
+  version_.step += steps;
+  counts_.round_at = counts_.steps += steps;
+  forget_steps();
+}
+
+void Schedule::forget_steps() { std::ranges::fill(counts_.sent_at, counts_.steps); }
+
+}  // namespace zeroband

@@ -1,0 +1,189 @@
+#include "membership/commit.h"
+
+#include <map>
+
+#include "diloco/plan.h"
+
+namespace zeroband {
+namespace {
+
+constexpr double kOutlierRatio = 10;  // Of the median norm for each step.
+constexpr size_t kFewestForMedian = 3;
+
+uint64_t round_weight(const IslandRecord& voter) {
+  return voter.view.scale == 0 ? 0 : voter.report().operation->weight;
+}
+
+double norm_per_step(const IslandRecord* voter) {
+  return voter->report().vote->norm / static_cast<double>(round_weight(*voter));
+}
+
+Id digest_of(const IslandRecord* voter) { return voter->report().vote->digest; }
+
+// agrees(report, the first participant's report) holds for every participant.
+template <class Agrees>
+bool all_participants(const Roster& roster, Agrees agrees) {
+  const Report* first = nullptr;
+  for (const IslandRecord& island : roster.islands) {
+    if (!island.view.taking_part) continue;
+    if (first == nullptr) first = &island.report();
+    if (!agrees(island.report(), *first)) return false;
+  }
+  return first != nullptr;
+}
+
+Contributor contributor_of(const IslandRecord& voter, const Operation& operation,
+                           const std::optional<Vote>& vote) {
+  return {.id = voter.profile.id,
+          .name = voter.name(),
+          .ranks = static_cast<uint32_t>(voter.profile.addresses.size()),
+          .weight = operation.weight,
+          .norm = vote ? vote->norm : 0,
+          .note = operation.note,
+          .total = operation.total,
+          .closing = operation.closing,
+          .pace = operation.pace};
+}
+
+// Adds a round that moved the weights to the state.
+void count_round(const Islands& voters, StateVersion& state) {
+  std::vector<std::string> workers;
+  uint64_t most_steps = 0;
+  uint64_t end = 0;
+  for (const IslandRecord* voter : voters) {
+    const Operation& operation = *voter->report().operation;
+    if (operation.closing == 1) end = std::max(end, operation.total);
+    if (round_weight(*voter) == 0 || operation.steps == 0) continue;
+    state.work += operation.steps;
+    most_steps = std::max(most_steps, operation.steps);
+    workers.push_back(voter->name());
+  }
+  state.round += 1;
+  state.step += most_steps;
+  // A round without work leaves a final model final.
+  if (end != 0 || !workers.empty()) state.end = end;
+  if (workers.empty()) return;
+  state.islands = static_cast<uint32_t>(workers.size());
+  state.first = std::ranges::min(workers);
+}
+
+}  // namespace
+
+bool all_voted(const Roster& roster, const View& view) {
+  const Id ballot = view.ballot();
+  return all_participants(roster, [&](const Report& own, const Report& first) {
+    return own.vote && own.vote->ballot == ballot && own.operation &&
+           own.operation->kind != OpKind::join && own.operation->kind == first.operation->kind;
+  });
+}
+
+bool all_voted_on_concurrent_call(const Roster& roster, const View& view) {
+  const Id ballot = view.concurrent_ballot();
+  return all_participants(roster, [&](const Report& own, const Report& first) {
+    return own.call && own.call->vote && own.call->vote->ballot == ballot &&
+           own.call->operation.signature == first.call->operation.signature;
+  });
+}
+
+Reason call_mismatch(const Islands& voters) {
+  const auto calls = [](const IslandRecord* voter) { return voter->pending(OpKind::call); };
+  if (!std::ranges::all_of(voters, calls)) return {};
+  const auto signature_of = [](const IslandRecord* voter) -> const std::string& {
+    return voter->report().operation->signature;
+  };
+  const auto other = std::ranges::find_if(voters, [&](const IslandRecord* voter) {
+    return signature_of(voter) != signature_of(voters.front());
+  });
+  if (other == voters.end()) return {};
+  return {"islands made different calls: " + voters.front()->name() + " " +
+          signature_of(voters.front()) + ", but " + (*other)->name() + " " + signature_of(*other)};
+}
+
+Islands digest_minority(const Islands& voters) {
+  std::map<Id, size_t> counts;
+  for (const IslandRecord* voter : voters) {
+    if (digest_of(voter) != 0) ++counts[digest_of(voter)];
+  }
+  // A tie goes to the longest-serving voter.
+  const Id majority = digest_of(std::ranges::max(
+      voters, {}, [&](const IslandRecord* voter) { return counts[digest_of(voter)]; }));
+  Islands minority = voters;
+  std::erase_if(minority, [&](const IslandRecord* voter) {
+    return digest_of(voter) == majority || digest_of(voter) == 0;
+  });
+  return minority;
+}
+
+bool rescale(const Islands& voters, Roster& roster) {
+  bool changed = false;
+  Islands counted;
+  for (IslandRecord* voter : voters) {
+    if (round_weight(*voter) == 0) continue;
+    if (voter->report().vote->finite) {
+      counted.push_back(voter);
+    } else {
+      voter->view.scale = 0;
+      changed = true;
+      roster.log(EventKind::non_finite,
+                 voter->name() + " sent a non-finite update, which is left out");
+    }
+  }
+  if (counted.size() < kFewestForMedian) return changed;
+  std::ranges::sort(counted, {}, norm_per_step);
+  const double median = norm_per_step(counted[counted.size() / 2]);
+  for (IslandRecord* voter : counted) {
+    const double ratio = median > 0 ? norm_per_step(voter) / median : 0;
+    if (ratio > kOutlierRatio && voter->view.scale == 1) {
+      voter->view.scale = 1 / ratio;
+      changed = true;
+      roster.log(EventKind::clipped,
+                 voter->name() + " sent an update " +
+                     std::to_string(static_cast<uint64_t>(std::min(ratio, 1e18))) +
+                     " times the median norm, which is clipped to the median");
+    }
+  }
+  return changed;
+}
+
+Outcome round_outcome(const Islands& voters, const StateVersion& before, Id ballot) {
+  const bool revises = std::ranges::any_of(
+      voters, [](const IslandRecord* voter) { return voter->report().operation->revises; });
+  Outcome outcome{.ballot = ballot, .state = before};
+  for (const IslandRecord* voter : voters) {
+    Contributor& added = outcome.contributors.emplace_back(
+        contributor_of(*voter, *voter->report().operation, voter->report().vote));
+    added.weight = revises ? 0 : round_weight(*voter);
+    added.scale = voter->view.scale;
+  }
+  outcome.state.id = ballot;
+  if (revises) {
+    outcome.state.revision += 1;
+    outcome.state.revising = true;
+    return outcome;
+  }
+  count_round(voters, outcome.state);
+  if (const auto& offer = voters.front()->offer) {
+    outcome.state.plan = next_plan(offer->policy, outcome);
+  }
+  return outcome;
+}
+
+Outcome call_outcome(const Islands& voters, const StateVersion& state, Id ballot) {
+  Outcome outcome{.ballot = ballot, .error = call_mismatch(voters), .state = state};
+  for (const IslandRecord* voter : voters) {
+    const Report& report = voter->report();
+    outcome.contributors.push_back(contributor_of(*voter, *report.operation, report.vote));
+  }
+  return outcome;
+}
+
+Outcome concurrent_call_outcome(const Islands& voters, const StateVersion& state, Id ballot) {
+  Outcome outcome{.ballot = ballot, .state = state};
+  for (const IslandRecord* voter : voters) {
+    const ConcurrentCall& call = *voter->report().call;
+    outcome.contributors.push_back(contributor_of(*voter, call.operation, call.vote));
+  }
+  return outcome;
+}
+
+}  // namespace zeroband

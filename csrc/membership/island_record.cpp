@@ -1,0 +1,77 @@
+#include "membership/island_record.h"
+
+#include "base/text.h"
+
+namespace zeroband {
+
+IslandRecord::IslandRecord(ConnectionId over, Profile introduced, bool was_active)
+    : connection(over),
+      profile(std::move(introduced)),
+      view{.id = profile.id, .name = profile.name, .addresses = profile.addresses},
+      phase_(was_active ? Phase::returning : Phase::connected) {}
+
+void IslandRecord::set_offer(Offer offered, uint64_t serial) {
+  model = identify(offered.model);
+  layout = identify(offered.model, offered.layout);
+  view.traits = offered.traits;
+  offer = std::move(offered);
+  offered_at = serial;
+}
+
+void IslandRecord::set_report(Report report) {
+  report_ = std::move(report);
+  // A state is always of the model that was offered, whatever the report says.
+  report_.state.model = model;
+  if (!offer) report_.state = {};
+  view.accepts = report_.accepts;
+}
+
+void IslandRecord::apply(const PhaseEvent& event) {
+  phase_ = next_phase(phase_, event);
+  view.role = role_of(phase_);
+}
+
+void IslandRecord::on_outcome_sent(const Outcome& outcome) {
+  if (pending(OpKind::round) && !outcome.model) report_.state = outcome.state;
+  report_.operation.reset();
+  report_.vote.reset();
+  report_.call.reset();
+  must_see_ = outcome.serial;
+  apply(OperationEnded{});
+}
+
+void IslandRecord::on_concurrent_outcome_sent(const Outcome& outcome) {
+  report_.call.reset();
+  must_see_ = outcome.serial;
+}
+
+void IslandRecord::on_discard_sent(const Discard& discard) {
+  report_.state.id = report_.fetched = 0;
+  report_.warm = false;
+  must_see_ = discard.serial;
+}
+
+bool IslandRecord::cut_off_from(const IslandRecord& other) const {
+  const auto blames = [](const IslandRecord& from, const IslandRecord& to) {
+    const auto& unreachable = from.report_.unreachable;
+    return std::ranges::find(unreachable, to.profile.id) != unreachable.end();
+  };
+  return blames(*this, other) && blames(other, *this);
+}
+
+std::string names_of(const Islands& islands) {
+  std::vector<std::string> names;
+  names.reserve(islands.size());
+  for (const IslandRecord* island : islands) names.push_back(island->name());
+  return list_of(names);
+}
+
+Islands unlinked_from(const IslandRecord& island, const Islands& others) {
+  Islands found;
+  if (island.report().unreachable.empty()) return found;
+  std::ranges::copy_if(others, std::back_inserter(found),
+                       [&](const IslandRecord* other) { return island.cut_off_from(*other); });
+  return found;
+}
+
+}  // namespace zeroband

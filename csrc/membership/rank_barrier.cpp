@@ -1,0 +1,196 @@
+#include "membership/rank_barrier.h"
+
+#include <cmath>
+#include <set>
+
+#include "base/text.h"
+
+namespace zeroband {
+namespace {
+
+std::string describe(const Operation& operation) {
+  if (operation.kind == OpKind::call) return operation.signature;
+  if (operation.kind == OpKind::join) return "its first optimizer step";
+  return "a round after " + std::to_string(operation.weight) + " steps";
+}
+
+Reason disagreement(const std::vector<Operation>& operations) {
+  const std::string first = describe(operations.front());
+  for (size_t rank = 1; rank < operations.size(); ++rank) {
+    if (describe(operations[rank]) == first) continue;
+    return {"the ranks of this island disagree: rank 0 is at " + first + ", but rank " +
+            std::to_string(rank) + " at " + describe(operations[rank])};
+  }
+  return {};
+}
+
+// What is not merged here, such as the pace, is rank 0's.
+Operation merge(const std::vector<Operation>& operations) {
+  Operation merged = operations.front();
+  std::set<std::string_view> notes{"", operations.front().note};
+  for (size_t rank = 1; rank < operations.size(); ++rank) {
+    if (merged.kind == OpKind::call) merged.weight += operations[rank].weight;
+    if (notes.insert(operations[rank].note).second) merged.note += "\n" + operations[rank].note;
+    merged.revises = merged.revises || operations[rank].revises;
+  }
+  if (merged.revises) merged.weight = merged.steps = 0;  // The round will move nothing.
+  return merged;
+}
+
+}  // namespace
+
+RankBarrier::RankBarrier(Election& election, const Profile& profile, Time now)
+    : election_(election),
+      island_(profile.id),
+      heartbeat_timeout_(profile.heartbeat_timeout_ms),
+      round_timeout_(profile.round_timeout_ms),
+      ranks_(profile.addresses.size(), {.heard = now}),
+      ticked_(now) {}
+
+std::vector<Directive> RankBarrier::take_directives() {
+  std::ranges::move(election_.take_directives(), std::back_inserter(directives_));
+  return std::exchange(directives_, {});
+}
+
+void RankBarrier::on_message(Time now, uint32_t rank, RankMessage message) {
+  Rank& from = ranks_.at(rank);
+  from.heard = now;
+  std::visit(Overloaded{
+                 [&](Operation& operation) {
+                   from.operations.push_back(std::move(operation));
+                   merge_operations(now);
+                 },
+                 [&](const Done& done) {
+                   std::erase_if(from.done, [&](const Done& old) {
+                     return old.ballot == done.ballot || !election_.island().is_running(old.ballot);
+                   });
+                   from.done.push_back(done);
+                   merge_votes(now, done.ballot);
+                 },
+                 [&](const Failed& failed) {
+                   election_.update(
+                       now, [&](IslandProtocol& island) { island.on_failed(failed.ballot); });
+                 },
+                 [&](const Fetched& fetched) {
+                   from.fetched = fetched;
+                   merge_downloads(now, fetched.serial);
+                 },
+                 [&](Heartbeat& heartbeat) {
+                   if (heartbeat.held_up) links_excused_until_ = now + heartbeat_timeout_;
+                   from.heartbeat = std::move(heartbeat);
+                   merge_heartbeats(now);
+                 },
+             },
+             message);
+}
+
+void RankBarrier::on_exit(Time now, uint32_t rank) {
+  election_.update(now, [&](IslandProtocol& island) {
+    island.halt({"rank " + std::to_string(rank) + " of this island has exited"});
+  });
+}
+
+void RankBarrier::merge_operations(Time now) {
+  if (std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.operations.empty(); })) return;
+  std::vector<Operation> operations;
+  for (Rank& rank : ranks_) {
+    operations.push_back(std::move(rank.operations.front()));
+    rank.operations.pop_front();
+  }
+  election_.update(now, [&](IslandProtocol& island) {
+    const Reason error = disagreement(operations);
+    error ? island.submit_failure(error) : island.submit(merge(operations));
+  });
+}
+
+void RankBarrier::merge_votes(Time now, Id ballot) {
+  Vote vote{.ballot = ballot};
+  double squares = 0;
+  for (const Rank& rank : ranks_) {
+    const auto done = std::ranges::find(rank.done, ballot, &Done::ballot);
+    if (done == rank.done.end()) return;
+    vote.digest += done->digest;
+    vote.finite = vote.finite && done->finite;
+    squares += done->squares;
+  }
+  vote.norm = vote.finite ? std::sqrt(squares) : 0;
+  election_.update(now, [&](IslandProtocol& island) { island.on_done(vote); });
+}
+
+void RankBarrier::merge_downloads(Time now, uint64_t serial) {
+  const bool warm = std::ranges::all_of(ranks_, [](const Rank& rank) { return rank.fetched.warm; });
+  const bool complete = std::ranges::all_of(ranks_, [&](const Rank& rank) {
+    return rank.fetched.serial == serial && rank.fetched.complete;
+  });
+  election_.update(now, [&](IslandProtocol& island) { island.on_fetched(serial, warm, complete); });
+}
+
+void RankBarrier::merge_heartbeats(Time now) {
+  LinkHealth health{.settled = true, .accepts = ranks_.front().heartbeat.links.accepts};
+  Metrics metrics = ranks_.front().heartbeat.metrics;
+  metrics.bytes_sent = 0;
+  metrics.bytes_per_second = 0;
+  std::set<Id> unreachable;
+  for (const Rank& rank : ranks_) {
+    const auto& [links, measured, held_up] = rank.heartbeat;
+    unreachable.insert(links.unreachable.begin(), links.unreachable.end());
+    health.settled = health.settled && links.settled;
+    metrics.bytes_sent += measured.bytes_sent;
+    metrics.bytes_per_second += measured.bytes_per_second;
+  }
+  health.unreachable.assign(unreachable.begin(), unreachable.end());
+  election_.update(now, [&](IslandProtocol& island) {
+    island.on_links(std::move(health));
+    island.on_metrics(metrics);
+  });
+}
+
+std::string RankBarrier::faulty_rank(Time now) const {
+  for (size_t index = 0; index < ranks_.size(); ++index) {
+    if (now - ranks_[index].heard > heartbeat_timeout_) {
+      return "rank " + std::to_string(index) + " of this island, which is silent";
+    }
+  }
+  for (size_t index = 0; index < ranks_.size() && now >= links_excused_until_; ++index) {
+    const auto& unreachable = ranks_[index].heartbeat.links.unreachable;
+    if (std::ranges::find(unreachable, island_) != unreachable.end()) {
+      return "rank " + std::to_string(index) + " of this island to reach its other ranks";
+    }
+  }
+  return "";
+}
+
+std::string RankBarrier::stragglers() const {
+  // A rank may be waiting for the pending operation before it sends the next.
+  if (election_.island().has_operation()) return "";
+  std::vector<std::string> late;
+  std::string what;
+  for (size_t index = 0; index < ranks_.size(); ++index) {
+    if (ranks_[index].operations.empty()) {
+      late.push_back(std::to_string(index));
+    } else {
+      what = describe(ranks_[index].operations.front());
+    }
+  }
+  return what.empty() ? "" : "rank " + list_of(late) + " of this island to reach " + what;
+}
+
+void RankBarrier::tick(Time now) {
+  if (now - std::exchange(ticked_, now) > heartbeat_timeout_ / 2) {  // This process was stopped.
+    for (Rank& rank : ranks_) rank.heard = now;
+    stuck_since_.reset();
+  }
+  const std::string fault = faulty_rank(now);
+  election_.set_present(now, fault.empty());
+  const std::string stuck_on = fault.empty() ? stragglers() : fault;
+  if (stuck_on != std::exchange(stuck_on_, stuck_on)) {
+    directives_.emplace_back(Notice{.waiting = stuck_on, .within_island = true});
+    stuck_since_.reset();
+  }
+  if (!stuck_on.empty() && !stuck_since_) stuck_since_ = now;
+  if (stuck_since_ && now - *stuck_since_ > round_timeout_ + heartbeat_timeout_) {
+    election_.update(now, [&](IslandProtocol& island) { island.halt(gave_up_on({stuck_on})); });
+  }
+}
+
+}  // namespace zeroband

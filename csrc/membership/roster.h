@@ -1,0 +1,53 @@
+// A coordinator's islands, and what it has decided for the run as a whole.
+//
+// Nothing here has to outlive the coordinator. Its successor rebuilds what safety needs from hellos
+// and reports, and forgets only such things as who was late and whose update was clipped.
+#pragma once
+
+#include <functional>
+#include <list>
+
+#include "membership/island_record.h"
+#include "membership/settings.h"
+
+namespace zeroband {
+
+struct Roster {
+  std::list<IslandRecord> islands;  // In order of arrival.
+  StateVersion state;               // Its id is 0 until one has been chosen.
+  RunTerms terms;                   // Of the offer that the state came with.
+  bool started = false;
+  bool redo = false;  // The operation under way needs a new attempt.
+  int32_t next_index = 0;
+  std::vector<Event> events;  // Since the last view.
+
+  void log(EventKind kind, std::string text) { events.push_back(event_of(kind, std::move(text))); }
+
+  // It offers the model of the run's state, on the run's terms.
+  [[nodiscard]] bool matches(const IslandRecord& island) const;
+  // It has the run's state, as its own or as a complete download, or there is no state to have.
+  [[nodiscard]] bool holds(const IslandRecord& island) const;
+  // It offers the next revision, and waits for the holders of the present state to do so too.
+  [[nodiscard]] bool ahead(const IslandRecord& island) const;
+  [[nodiscard]] uint32_t min_islands() const;
+  // The newest protocol version that every island speaks.
+  [[nodiscard]] uint16_t protocol() const;
+
+  template <class Predicate>
+  [[nodiscard]] bool any(Predicate chosen) const {
+    return std::ranges::any_of(islands, chosen);
+  }
+  template <class Predicate>
+  Islands select(Predicate chosen) {
+    Islands found;
+    for (IslandRecord& island : islands) {
+      if (std::invoke(chosen, island)) found.push_back(&island);
+    }
+    return found;
+  }
+  Islands all();
+  Islands participants();  // In the next operation, longest-serving first.
+  IslandRecord* find(ConnectionId connection);
+};
+
+}  // namespace zeroband

@@ -1,0 +1,17 @@
+// Says in words what an island or the run waits for.
+#pragma once
+
+#include "membership/roster.h"
+
+namespace zeroband {
+
+Reason no_link_to(const Islands& islands);
+Reason too_few_islands(const Roster& roster, const Islands& present);
+
+// Sets `blocked` on each island whose operation only a change elsewhere can help.
+void explain_blocks(Roster& roster);
+
+// Whom the operation under way waits for; empty if nobody.
+std::string whom_awaited(Roster& roster);
+
+}  // namespace zeroband

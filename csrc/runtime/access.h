@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "transport/socket.h"
+
+namespace zeroband {
+
+// Where a process accepts connections, and from whom.
+struct Access {
+  std::vector<int> listeners;  // Bound and listening. They become the callee's.
+  std::string token;
+  bool insecure = false;
+
+  [[nodiscard]] std::vector<Socket> take_listeners() const {
+    std::vector<Socket> sockets;
+    sockets.reserve(listeners.size());
+    for (const int descriptor : listeners) sockets.push_back(Socket::listening(descriptor));
+    return sockets;
+  }
+};
+
+}  // namespace zeroband

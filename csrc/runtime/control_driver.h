@@ -1,0 +1,47 @@
+// Gives an election its sockets and its clock.
+#pragma once
+
+#include "membership/election.h"
+#include "transport/message_connection.h"
+
+namespace zeroband {
+
+class ControlDriver {
+ public:
+  static constexpr size_t kMaxSilentPeers = 128;
+  static constexpr size_t kMaxConnections = 4096;
+
+  // `after` runs whenever the election may have changed.
+  ControlDriver(Loop& loop, const Security& security, Election& election,
+                std::function<void()> after);
+
+  void accept(std::shared_ptr<Stream> stream);
+  // Carries out the election's actions.
+  void flush();
+  // Nothing that the election has said is still on its way.
+  [[nodiscard]] bool drained() const;
+  void close_all();
+
+ private:
+  struct Entry {
+    std::optional<MessageConnection> connection;
+    Time deadline{};  // To speak, to speak again, or to finish closing.
+    bool spoke = false;
+    bool closing = false;
+  };
+
+  MessageConnection::Handlers handlers_for(ConnectionId id);
+  void close(ConnectionId id);
+  void lose(ConnectionId id, ConnectionError error, const std::string& detail);
+  void tick();
+
+  Loop& loop_;
+  const Security& security_;
+  Election& election_;
+  std::function<void()> after_;
+  std::map<ConnectionId, Entry> connections_;
+  ConnectionId last_accepted_ = 0;
+  Timer timer_;
+};
+
+}  // namespace zeroband

@@ -1,0 +1,55 @@
+#include "runtime/status_client.h"
+
+#include <future>
+
+#include "protocol/json.h"
+#include "transport/message_connection.h"
+
+namespace zeroband {
+namespace {
+
+constexpr int kMaxRedirects = 3;
+
+Message ask(const Security& security, const std::string& address, const Message& question,
+            Time timeout) {
+  std::promise<Message> promise;
+  auto answer = promise.get_future();
+  Loop loop("zb-status", [](const std::string&) {});
+  std::optional<MessageConnection> connection;
+  const auto settle = [&](Message message) {
+    promise.set_value(std::move(message));
+    connection.reset();
+  };
+  const auto on_message = [&](std::string_view text) {
+    if (auto message = parse<Message>(text)) settle(std::move(*message));
+  };
+  const auto on_lost = [&](ConnectionError /*error*/, const std::string& detail) {
+    settle(Refusal{{detail}});
+  };
+  loop.call([&] {
+    connection.emplace(loop, security, address, Greeting(),
+                       MessageConnection::Handlers{on_message, on_lost});
+    connection->send(serialise(question));
+  });
+  const bool answered = answer.wait_for(timeout) == std::future_status::ready;
+  loop.stop();
+  return answered ? answer.get() : Refusal{{"no answer"}};
+}
+
+}  // namespace
+
+RunStatus request_status(const Security& security, std::string address, const std::string& run,
+                         Time timeout) {
+  for (int hop = 0; hop <= kMaxRedirects && !address.empty(); ++hop) {
+    Message answer = ask(security, address, StatusRequest{run}, timeout);
+    if (auto* status = std::get_if<RunStatus>(&answer)) return std::move(*status);
+    if (const auto* refusal = std::get_if<Refusal>(&answer)) {
+      throw PeerError("cannot use the coordinator at " + address + ": " + refusal->reason.text);
+    }
+    const auto* redirect = std::get_if<Redirect>(&answer);
+    address = redirect != nullptr ? redirect->address : "";
+  }
+  throw PeerError("the island at that address is itself looking for the coordinator");
+}
+
+}  // namespace zeroband

@@ -1,0 +1,13 @@
+// The client behind `zeroband status`.
+#pragma once
+
+#include "protocol/status.h"
+#include "transport/stream.h"
+
+namespace zeroband {
+
+// Asks the run at `address` about itself. Throws PeerError if it cannot.
+RunStatus request_status(const Security& security, std::string address, const std::string& run,
+                         Time timeout);
+
+}  // namespace zeroband

@@ -1,0 +1,147 @@
+// A script that trains with DiLoCo.
+#include "diloco/diloco_schedule.h"
+#include "diloco/outer_optimizer.h"
+#include "site.h"
+
+namespace zeroband::simulation {
+namespace {
+
+class DiLoCoScript final : public Script {
+ public:
+  DiLoCoScript(Site& site, const std::optional<Checkpoint>& checkpoint)
+      : Script(site, checkpoint,
+               [&] {
+                 return std::make_unique<DiLoCoSchedule>(site.environment.conditions.policy,
+                                                         site.id, name_of(site.slot));
+               }),
+        pace_(static_cast<double>(1 + (site.slot % 3)) / 64) {}
+
+ private:
+  void train() override {
+    const StepAction action = ask(&DiLoCoSchedule::next, Occasion::step);
+    if (action == StepAction::none) return step();
+    if (action != StepAction::finish) return begin(action);
+    own_.timetable.on_wait(closing_);
+    await_round();
+  }
+
+  void step() {
+    const Values gradient = take_step(own_.weights);
+    for (size_t i = 0; i < gradient.size(); ++i) own_.weights[i] -= gradient[i];
+    own_.timetable.on_step();
+    ask(&DiLoCoSchedule::count_steps, uint64_t{1}, pace_);
+
+    has_stepped_ = true;
+    if (schedule().total() == 0 || schedule().global_step() < schedule().total()) return;
+    ask(&DiLoCoSchedule::close);
+    closing_ = at_total_ = true;
+  }
+
+  void begin(StepAction how) {
+    const bool again = how == StepAction::begin_again;
+    const bool closes = how == StepAction::begin_closing;
+    require(closing_ || !closes, "a closing round before any island has reached the end");
+    const Operation operation = ask(&DiLoCoSchedule::begin, how, !again && wants_revision());
+    overlapped_ = how == StepAction::begin_overlapped;
+    Timetable& timetable = own_.timetable;
+    again ? timetable.on_begin_again(operation, at_total_)
+          : timetable.on_begin(operation, overlapped_, closes);
+    const bool timed = std::exchange(has_stepped_, false) && schedule().policy().period_steps == 0;
+    require(operation.pace == (timed ? pace_ : 0), "a round reports the wrong pace");
+    own_.sent = own_.weights;
+    submit_round(operation, timetable.fragment(), timetable.weight());
+    if (overlapped_) call_beside_round();
+  }
+
+  [[nodiscard]] std::shared_ptr<Mode> make_mode(const Local& local) const override {
+    auto mode = std::make_shared<OuterOptimizer>(local.model);
+    for (size_t i = 0; i < local.positions.size(); ++i) {
+      mode->anchor().floats()[i] = own_.state.anchor[local.positions[i]];
+      mode->momentum().floats()[i] = own_.state.momentum[local.positions[i]];
+    }
+    return mode;
+  }
+
+  void read_state(Id id) {
+    const auto mode = [&](size_t rank) -> const OuterOptimizer& {
+      return static_cast<const OuterOptimizer&>(*locals_[rank].mode);
+    };
+    own_.state = {gather([&](size_t rank) { return mode(rank).anchor().floats(); }),
+                  gather([&](size_t rank) { return mode(rank).momentum().floats(); })};
+    environment_.reference.check_state(id, own_.state);
+  }
+
+  void carry_out(Effect effect, const Pending& done) override {
+    const Outcome& outcome = done.outcome();
+    const Values offered = own_.state.anchor;
+    const size_t fragment = own_.timetable.fragment();
+    const bool adopted = done.submission->adopted != 0;
+    require(adopted == (effect == Effect::adopt || effect == Effect::merge),
+            "an adoption was missed");
+    if (adopted) read_state(done.submission->adopted);
+    const bool writes = effect == Effect::apply && !overlapped_;
+    for (size_t rank = 0; rank < locals_.size(); ++rank) {
+      const std::optional<Update>& update = done.result(rank).round.update;
+      Local& local = locals_[rank];
+      if (update) local.mode->apply(*update, writes ? arrays_of(local, fragment) : ShardArrays());
+    }
+    read_state(outcome.state.id);
+    count(effect, done);
+    if (effect == Effect::apply) {
+      write_fragment(fragment);
+    } else if (effect == Effect::merge) {
+      take_changed_parameters(offered);
+    } else if (effect == Effect::resend) {
+      overlapped_ = true;
+      submit_round(ask(&Schedule::resend), fragment, own_.timetable.weight());
+    } else if (effect != Effect::none) {
+      own_.weights = own_.state.anchor;
+      own_.timetable.forget_steps();
+    } else {
+      require(!outcome.has_weight(), "a round's result was not applied");
+    }
+  }
+
+  void count(Effect effect, const Pending& done) {
+    const Outcome& outcome = done.outcome();
+    closing_ = closing_ || std::ranges::any_of(outcome.contributors, &Contributor::closing);
+    if (done.submission->kind == OpKind::join) {
+      return own_.timetable.on_join(outcome, effect == Effect::adopt);
+    }
+    const Contributor* own = outcome.find(site_.id);
+    own_.timetable.on_round(outcome, own == nullptr ? 0 : own->pace);
+  }
+
+  // Steps that overlapped the round are kept, on top of the new anchor.
+  void write_fragment(size_t fragment) {
+    const Values staged =
+        overlapped_ ? Values()
+                    : gather([&](size_t rank) { return std::span(locals_[rank].staged); });
+    for (size_t i = 0; i < own_.weights.size(); ++i) {
+      if (fragment_at(i, schedule().policy().fragments) != fragment) continue;
+      require(overlapped_ || staged[i] == own_.state.anchor[i], "the weights are not the anchor");
+      own_.weights[i] = own_.state.anchor[i] + (overlapped_ ? own_.weights[i] - own_.sent[i] : 0);
+    }
+  }
+
+  void take_changed_parameters(const Values& offered) {
+    for (size_t i = 0; i < offered.size(); ++i) {
+      if (offered[i] != own_.state.anchor[i]) own_.weights[i] = own_.state.anchor[i];
+    }
+  }
+
+  double pace_;  // What it says that a step takes. Its multiples are exact.
+
+  bool has_stepped_ = false;  // Since its last round began.
+  bool overlapped_ = false;   // Of the round in flight.
+  bool at_total_ = false;
+  bool closing_ = false;  // It, or an island in a round with it, has reached the total.
+};
+
+}  // namespace
+
+std::unique_ptr<Script> diloco_script(Site& site, const std::optional<Checkpoint>& checkpoint) {
+  return std::make_unique<DiLoCoScript>(site, checkpoint);
+}
+
+}  // namespace zeroband::simulation

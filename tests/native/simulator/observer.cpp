@@ -1,0 +1,140 @@
+#include "observer.h"
+
+namespace zeroband::simulation {
+
+void Observer::on_offer(const StateVersion& offered, const Model& model) {
+  environment_.say(slot_, "offers ", model.parameters.size(), " parameters at revision ",
+                   offered.revision, ", round ", offered.round, ", work ", offered.work);
+  state = offered;
+  model_ = identify(model);
+}
+
+void Observer::on_directive(const Directive& directive) {
+  std::visit(
+      Overloaded{
+          [&](const View& view) { on_view(view); },
+          [&](const Start& start) { on_start(start); },
+          [&](const Fetch& fetch) {
+            environment_.say(slot_, "fetches round ", fetch.round);
+            tries_ = {};
+            fetch_target_ = fetch.target;
+          },
+          [&](const Adopt& adopt) { on_adopt(adopt.state); },
+          [&](const Finish& finish) { on_finish(finish); },
+          [&](const Halt& halt) { on_halt(halt.reason); },
+          [&](const Notice& notice) { environment_.say(slot_, "waits for ", notice.waiting); },
+      },
+      directive);
+}
+
+void Observer::on_halt(const Reason& reason) {
+  environment_.say(slot_, "halts: ", reason.text);
+  const Conditions& conditions = environment_.conditions;
+  const bool gave_up = reason.cause == Cause::timed_out || reason.cause == Cause::too_few_islands;
+  const bool timed_out = gave_up && conditions.round_timeout < 1min;
+  const bool unrelated = !joined && reason.cause == Cause::unrelated_history;
+  const bool missed_end = reason.cause == Cause::run_ended && conditions.total_steps > 0;
+  require(timed_out || unrelated || missed_end, "an island saw an exception");
+  environment_.missed_ends += missed_end ? 1 : 0;
+  halted = true;
+}
+
+void Observer::on_view(const View& view) {
+  for (const Event& event : view.events) {
+    environment_.say(slot_, event.text);
+    require(event.kind != EventKind::state_repaired, "equal states had different digests");
+  }
+  in_view = true;
+  started = view.started;
+  index = view.find(island_)->index;
+  participants_.clear();
+  for (const IslandView& island : view.islands) {
+    if (island.taking_part) participants_.emplace_back(island.index, island.id);
+  }
+}
+
+void Observer::on_start(const Start& start) {
+  const size_t place = start.concurrent() ? 1 : 0;
+  require(place < queue_.size(), "a start with no operation");
+  if (!start.concurrent()) tries_ = {};
+  fetch_target_ = 0;
+  Try& tried = tries_.at(place) = {start.ballot, {island_}};
+  if (!start.alone) {
+    std::ranges::sort(participants_);
+    require(std::ranges::adjacent_find(participants_, {}, &std::pair<int32_t, Id>::first) ==
+                participants_.end(),
+            "two islands have one index");
+    tried.islands.clear();
+    for (const auto& [position, island] : participants_) tried.islands.push_back(island);
+    std::ranges::sort(tried.islands);
+  }
+  Part part = queue_[place]->part;
+  part.from = state.id;
+  environment_.reference.on_start(start.ballot, island_, std::move(part));
+  environment_.say(slot_, "starts attempt ", start.position.attempt, ".", start.position.sequence,
+                   ".", start.position.turn, " with ", tried.islands.size(), " islands");
+}
+
+void Observer::on_adopt(const StateVersion& adopted) {
+  environment_.say(slot_, "adopts round ", adopted.round);
+  require(fetch_target_ == adopted.id, "adopted half a state");
+  require(!joined || adopted.work >= state.work, "a state with less work won");
+  require(adopted.model == model_, "adopted another model");
+  state = adopted;
+  queue_.at(0)->adopted = adopted.id;
+  queue_.at(0)->part.weight = 0;  // Its steps were taken from another anchor.
+  fetch_target_ = 0;
+  ++adoptions;
+}
+
+void Observer::on_finish(const Finish& finish) {
+  const Outcome& outcome = finish.outcome;
+  const size_t place = finish.concurrent ? 1 : 0;
+  if (outcome.error) environment_.say(slot_, outcome.error.text);
+  require(place < queue_.size() && (!outcome.error || outcome.model), "an operation failed");
+  const bool is_call = queue_[place]->kind == OpKind::call;
+  if (outcome.ballot != 0) check_commit(outcome, tries_.at(place), is_call);
+  if (outcome.model) {
+    environment_.say(slot_, "is told of ", outcome.model->parameters.size(), " parameters");
+    require(!is_call, "a call was corrected");
+    require(!joined || outcome.state.work >= state.work, "a model with less work won");
+  } else if (!is_call) {
+    state = outcome.state;
+    joined = true;
+  }
+  queue_.erase(queue_.begin() + static_cast<ptrdiff_t>(place));
+  concurrent_calls += place;
+  tries_[1] = {};
+  if (finish.concurrent) return;
+  tries_[0] = {};
+  fetch_target_ = 0;
+}
+
+void Observer::check_commit(const Outcome& outcome, const Try& tried, bool is_call) {
+  require(outcome.ballot == tried.ballot, "a commit of a result that is not held");
+  std::vector<Id> islands;
+  islands.reserve(outcome.contributors.size());
+  for (const Contributor& each : outcome.contributors) islands.push_back(each.id);
+  std::ranges::sort(islands);
+  require(islands == tried.islands, "a commit names other islands than were summed");
+  environment_.reference.on_commit(outcome, is_call);
+  const bool revises = !is_call && outcome.state.revising;
+  if (revises) {
+    environment_.say(slot_, "revision ", outcome.state.revision, " of ", islands.size(),
+                     " islands");
+    require(environment_.conditions.revisions, "a revision that nobody asked for");
+    require(outcome.state.round == state.round && outcome.state.work == state.work,
+            "a revision counted as a round");
+  } else if (is_call) {
+    environment_.say(slot_, "call of ", islands.size(), " islands");
+  } else {
+    environment_.say(slot_, "round ", outcome.state.round, " of ", islands.size(), " islands");
+    require(outcome.state.round == state.round + 1, "a round was skipped or repeated");
+  }
+  if (!revises && (!is_call || !environment_.conditions.rounds)) {
+    full_commits = islands.size() == environment_.living_islands ? full_commits + 1 : 0;
+  }
+  last_ballot = outcome.ballot;
+}
+
+}  // namespace zeroband::simulation

@@ -1,0 +1,87 @@
+"""A TCP proxy that reads ZeroBand's frames, written from docs/protocol.md. It needs no token."""
+
+import contextlib
+import socket
+import struct
+import threading
+
+from tests.support.cluster import free_port
+
+PREAMBLE = struct.Struct("<4sHBB")
+GREETING = struct.Struct("<IIIHHQQ")
+HEADER = struct.Struct("<II40s")
+PING, MESSAGE, CONTRIBUTION = 0, 1, 3
+CONTROL, ROUND, CALL = 0, 2, 4
+
+
+def frame(kind, payload=b"", fields=bytes(40)):
+    return HEADER.pack(kind, len(payload), fields) + payload
+
+
+def _read(stream, count):
+    if len(data := stream.read(count)) < count:
+        raise EOFError
+    return data
+
+
+class Proxy:
+    """Passes everything on as it is. Tests override the `on_` methods."""
+
+    def __init__(self, target):
+        host, port = target.split(":")
+        self._target = host, int(port)
+        self._server = socket.create_server(("127.0.0.1", free_port()))
+        self._sockets = [self._server]
+        self.address = "{}:{}".format(*self._server.getsockname())
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def on_preamble(self, fields):
+        return fields
+
+    def on_greeting(self, fields):
+        return fields
+
+    def on_frame(self, purpose, kind, fields, payload, send):
+        send(frame(kind, payload, fields))
+
+    def close(self):
+        for each in self._sockets:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                dialler = self._server.accept()[0]
+                acceptor = socket.create_connection(self._target)
+                self._sockets += [dialler, acceptor]
+                purpose = []  # The acceptor sends no frame before the greeting has passed.
+                for ends in ((dialler, acceptor, True), (acceptor, dialler, False)):
+                    threading.Thread(target=self._pump, args=(*ends, purpose), daemon=True).start()
+
+    def _pump(self, source, sink, dialled, purpose):
+        lock = threading.Lock()
+
+        def send(data):
+            with lock:
+                sink.sendall(data)
+
+        with contextlib.suppress(OSError, EOFError), source.makefile("rb") as stream:
+            send(PREAMBLE.pack(*self.on_preamble(PREAMBLE.unpack(_read(stream, PREAMBLE.size)))))
+            if dialled:
+                greeting = GREETING.unpack(_read(stream, GREETING.size))
+                purpose.append(greeting[0])
+                send(GREETING.pack(*self.on_greeting(greeting)))
+            while True:
+                kind, length, fields = HEADER.unpack(_read(stream, HEADER.size))
+                self.on_frame(purpose[0], kind, fields, _read(stream, length), send)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+
+def islands_through(proxy, cluster, **settings):
+    """Two islands, all of whose traffic passes the proxy, which leads to the cluster's address."""
+    a = cluster.island("a", advertise=proxy.address, **settings)
+    a.queue[-1].result()
+    return [a, cluster.island("b", coordinator=proxy.address, advertise="none", **settings)]

@@ -1,0 +1,75 @@
+"""Moves a trainer's schedule and arrays to and from checkpoint entries."""
+
+import json
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from zeroband_ext import _core
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._model.local_parameters import LocalParameter, Shard, local_of
+from zeroband_ext._training import record, staging
+from zeroband_ext._training.layout import Slot
+from zeroband_ext._training.record import Entry, Plan, Record, RecordWithPlan
+
+VERSION_FIELDS = ("id", "history", "round", "work", "step", "islands")
+COUNT_FIELDS = ("steps", "round_at", "gap")
+CODEC_FIELDS = ("codec_up", "codec_down")
+
+
+def record_of(schedule: _core.Schedule, mode: str, index: int) -> Record:
+    saved = json.loads(schedule.save())
+    version, counts, flight = saved["version"], saved["counts"], saved["in_flight"]
+    codecs = {key: getattr(_core.Codec, version["plan"][key]).value for key in CODEC_FIELDS}
+    return RecordWithPlan(
+        mode=record.MODES.index(mode),
+        index=index,
+        **{key: version[key] for key in VERSION_FIELDS},
+        **{key: counts[key] for key in COUNT_FIELDS},
+        flying=int(flight is not None),
+        flight_weight=flight["weight"] if flight else 0,
+        flight_steps=flight["steps"] if flight else 0,
+        sent_at=tuple(counts["sent_at"]),
+        plan=Plan(**{**version["plan"], **codecs}),
+    )
+
+
+def restore(schedule: _core.Schedule, saved: Record | None) -> None:
+    if saved is None:
+        schedule.restore(None)
+        return
+    version = {key: getattr(saved, key) for key in VERSION_FIELDS}
+    if isinstance(saved, RecordWithPlan):
+        codecs = {key: _core.Codec(getattr(saved.plan, key)).name for key in CODEC_FIELDS}
+        version["plan"] = {**vars(saved.plan), **codecs}
+    counts = {key: getattr(saved, key) for key in (*COUNT_FIELDS, "sent_at")}
+    flight = {"weight": saved.flight_weight, "steps": saved.flight_steps} if saved.flying else None
+    schedule.restore(json.dumps({"version": version, "counts": counts, "in_flight": flight}))
+
+
+def entry_of(
+    local_parameter: LocalParameter,
+    header: Record,
+    shards: Iterable[tuple[Shard, Mapping[str, Tensor]]],
+    settings: Settings,
+) -> Entry:
+    """A copy of each shard's arrays, which are given by their keys."""
+    parameter, count = local_parameter.parameter, local_parameter.own().numel()
+    entry = {key: record.blank_like(parameter, count) for key in record.arrays_for(settings)}
+    if record.SENT in entry:  # Most of it stays zero: at most one fragment is in flight.
+        blank = local_of(entry[record.SENT])
+        _core.release_zeros(blank.data_ptr(), blank.nbytes)
+    for shard, arrays in shards:
+        for key in arrays.keys() & entry.keys():
+            staging.write(local_of(entry[key]), shard, arrays[key])
+    return {record.HEADER: record.encode(header, record.seal_of(local_parameter)), **entry}
+
+
+def sent_values(slot: Slot, saved: Mapping[Tensor, Entry], anchor: Tensor | None) -> Tensor:
+    entry = saved.get(slot.local_parameter.parameter, {})
+    if record.SENT in entry:
+        sent = record.local_array(entry, record.SENT, slot.local_parameter)
+        return staging.on_host(sent, slot.shard, copy=True)
+    # A parameter that was added since has not moved.
+    return torch.zeros(slot.shard.count, device="cpu") if anchor is None else anchor.clone()
