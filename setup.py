@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import itertools
 import os
 import shlex
 import shutil
@@ -33,6 +34,8 @@ TUNING = {
         f'-DZEROBAND_HEADERS_HASH="{HEADERS_HASH}"',
     ],
 }
+# Its <linux/tcp.h> clashes with the <netinet/tcp.h> that the rest of its folder includes.
+COMPILED_APART = [CSRC / "transport" / "socket.cpp"]
 HEADER_PACKAGES = {"boost_headers": "boost-headers>=1.85,<2", "pybind11": "pybind11>=2.12"}
 PREREQUISITES = [
     (
@@ -78,6 +81,17 @@ def headers_of(module: str, scratch: Path) -> Path:
     return scratch / module / "include"
 
 
+def translation_units(scratch: Path) -> list[tuple[Path, list[str]]]:
+    """With their flags. A folder's files share large headers, so they compile faster as one."""
+    units = [(source, ["-O2"]) for source in COMPILED_APART]
+    together = [source for source in CORE_SOURCES if source not in COMPILED_APART]
+    for folder, sources in itertools.groupby(together, lambda source: source.parent.name):
+        unit = scratch / f"{folder}.cpp"
+        unit.write_text("".join(f'#include "{folder}/{each.name}"\n' for each in sources))
+        units.append((unit, TUNING.get(folder, ["-O2"])))
+    return units
+
+
 class BuildCore(build_ext):
     def build_extension(self, ext: Extension) -> None:
         scratch = Path(self.build_temp)
@@ -88,16 +102,16 @@ class BuildCore(build_ext):
         for module in HEADER_PACKAGES:
             flags += ["-isystem", str(headers_of(module, scratch / "headers"))]
 
-        def compile_one(source: Path) -> str:
-            target = scratch / f"{source.parent.name}-{source.stem}.o"
-            tuning = TUNING.get(source.parent.name, ["-O2"])
+        def compile_one(unit: tuple[Path, list[str]]) -> str:
+            source, tuning = unit
+            target = scratch / f"{source.stem}.o"
             command = [*compiler(), *tuning, *flags, "-c", str(source), "-o", str(target)]
             subprocess.run(command, check=True)
             return str(target)
 
         jobs = int(os.environ.get("MAX_JOBS", min(len(os.sched_getaffinity(0)), 8)))
         with ThreadPoolExecutor(jobs) as pool:
-            objects = list(pool.map(compile_one, CORE_SOURCES))
+            objects = list(pool.map(compile_one, translation_units(scratch)))
         output = Path(self.get_ext_fullpath(ext.name))
         output.parent.mkdir(parents=True, exist_ok=True)
         libraries = [*shlex.split(os.environ.get("LDFLAGS", "")), "-lssl", "-lcrypto"]

@@ -89,9 +89,13 @@ def test_many_simulated_islands_commit_rounds(count):
     assert f"{count} islands" in run(program("simulate"), "scale", count)
 
 
-@pytest.mark.parametrize("name", ["plan_test", "protocol_test", "codec_test"])
+@pytest.mark.parametrize("name", ["plan_test", "codec_test", "membership_test"])
 def test_a_part_of_the_core(name):
     run(program(name))
+
+
+def test_messages_frames_and_tilings_are_the_golden_ones():
+    run(program("protocol_test"), SOURCES / "golden.txt")
 
 
 @pytest.mark.parametrize("sanitize", ["address,undefined", "thread"])

@@ -1,5 +1,6 @@
 """A checkpoint that a signal handler saves is whole, wherever in a round the signal comes."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -69,3 +70,19 @@ def test_a_deferred_handler_runs_once_the_block_is_over_even_if_that_raises():
         assert calls == ["block", signal.SIGUSR1] and signal.getsignal(signal.SIGUSR1) is handler
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_handler_that_was_installed_from_c_is_kept(tmp_path):
+    calls = []
+    before = signal.signal(signal.SIGUSR1, lambda number, _: calls.append(number))
+    with (tmp_path / "stacks").open("w") as dump:
+        faulthandler.register(signal.SIGUSR1, dump, all_threads=False, chain=True)
+        try:
+            with signals.deferred():
+                signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, before)
+    assert calls == [signal.SIGUSR1] * 2
+    assert (tmp_path / "stacks").read_text().count("most recent call first") == 2

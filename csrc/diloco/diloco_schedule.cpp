@@ -55,6 +55,7 @@ Operation DiLoCoSchedule::begin(StepAction how, bool revises) {
   Operation operation = operation_for(*in_flight_);
   operation.revises = revises;
   operation.closing = closing_;
+  if (displaced) operation.pace = displaced->pace;
   if (timed_steps_ > 0) operation.pace = timed_seconds_ / static_cast<double>(timed_steps_);
   timed_seconds_ = 0;
   timed_steps_ = 0;
@@ -76,7 +77,7 @@ Effect DiLoCoSchedule::finish(const Outcome& outcome, bool adopted) {
   }
   if (version_.revising) {
     if (!adopted) counts_.sent_at.at(version_.plan.fragment) -= round->weight;
-    displaced_ = {version_.round, round->steps};
+    displaced_ = {version_.round, round->steps, own == nullptr ? 0 : own->pace};
     return otherwise;
   }
   follow_closing(outcome);

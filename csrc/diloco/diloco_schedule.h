@@ -39,6 +39,7 @@ class DiLoCoSchedule final : public Schedule {
   struct Displaced {
     uint64_t round = 0;
     std::optional<uint64_t> steps;  // Nothing once the count has begun again.
+    double pace = 0;
   };
 
   [[nodiscard]] uint64_t steps_since_round() const { return counts_.steps - counts_.round_at; }

@@ -14,7 +14,8 @@ RoundRunner::RoundRunner(RankContext context, std::function<void()> ask_for_snap
       reducer_(context, Purpose::round) {}
 
 void RoundRunner::attach(std::shared_ptr<Mode> mode, StateVersion version) {
-  drop();
+  fetcher_.stop();
+  fetched_.reset();
   mode_ = std::move(mode);
   version_ = std::move(version);
   mode_->start_at(version_.id);

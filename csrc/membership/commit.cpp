@@ -80,7 +80,9 @@ bool all_voted(const Roster& roster, const View& view) {
 bool all_voted_on_concurrent_call(const Roster& roster, const View& view) {
   const Id ballot = view.concurrent_ballot();
   return all_participants(roster, [&](const Report& own, const Report& first) {
+    // An island that was away for some calls is at an earlier one than the others.
     return own.call && own.call->vote && own.call->vote->ballot == ballot &&
+           own.calls_beside == first.calls_beside &&
            own.call->operation.signature == first.call->operation.signature;
   });
 }
@@ -154,6 +156,7 @@ Outcome round_outcome(const Islands& voters, const StateVersion& before, Id ball
         contributor_of(*voter, *voter->report().operation, voter->report().vote));
     added.weight = revises ? 0 : round_weight(*voter);
     added.scale = voter->view.scale;
+    outcome.calls_beside = std::max(outcome.calls_beside, voter->report().calls_beside);
   }
   outcome.state.id = ballot;
   if (revises) {

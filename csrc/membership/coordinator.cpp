@@ -54,6 +54,7 @@ bool Coordinator::calls_for_decision(const IslandRecord& island, Report before) 
   before.seen = report.seen;
   before.attempt = report.attempt;
   before.metrics = report.metrics;
+  before.calls_beside = report.calls_beside;
   if (before == report) return false;
   if (!before.operation && follows_the_others(roster_, island)) before.operation = report.operation;
   before.vote = report.vote;

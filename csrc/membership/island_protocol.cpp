@@ -261,6 +261,7 @@ void IslandProtocol::take_next_operation() {
     report_.state = std::move(next.offered->state);
     needs_hello_ = true;
   }
+  if (next.operation.kind != OpKind::call) missed_calls_ = 0;
   submitted_as_round_ = next.operation.kind == OpKind::round;
   report_.wants_in = true;
   report_.operation = std::move(next.operation);
@@ -273,7 +274,8 @@ void IslandProtocol::advance_operation() {
   const bool in_step = view_->state.id == 0 || view_->state.id == report_.state.id;
   if (operation.kind == OpKind::call) {
     // If the run is at another round, the others made this call long ago.
-    if (!in_step || own->taking_part) start(*own, !in_step);
+    const bool alone = !in_step || (missed_calls_ > 0 && !operation.yields);
+    if (alone || own->taking_part) start(*own, alone);
     return;
   }
   // Wait until the coordinator has chosen a state and has taken this island's offer.
@@ -334,6 +336,12 @@ void IslandProtocol::start(const IslandView& own, bool alone) {
 }
 
 void IslandProtocol::finish(Outcome outcome) {
+  const uint32_t made = std::exchange(report_.calls_beside, 0);
+  if (report_.operation->kind != OpKind::call) {
+    missed_calls_ = outcome.calls_beside - std::min(outcome.calls_beside, made);
+  } else if (missed_calls_ > 0 && !report_.operation->yields) {
+    missed_calls_ -= 1;
+  }
   report_.operation.reset();
   drop_tries();
   forget_download();
@@ -355,6 +363,7 @@ void IslandProtocol::advance_concurrent_call() {
 }
 
 void IslandProtocol::finish_concurrent_call(const Outcome& outcome) {
+  if (!report_.call->operation.yields) report_.calls_beside += 1;
   queue_.pop_front();
   report_.call.reset();
   call_ballot_ = 0;

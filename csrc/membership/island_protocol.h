@@ -91,6 +91,7 @@ class IslandProtocol {
   std::vector<Outcome> outcomes_;  // Its latest commits, oldest first.
   StateVersion ended_;  // The final model's state, if this island has seen the run at its end.
   LinkHealth links_;
+  uint32_t missed_calls_ = 0;  // The others made them beside the last round. It makes them alone.
   bool connected_ = false;
   bool needs_hello_ = false;
   bool halted_ = false;

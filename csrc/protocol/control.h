@@ -61,6 +61,7 @@ struct Report {
   std::optional<Vote> vote;
   Id failed = 0;  // A ballot that cannot finish.
   std::optional<ConcurrentCall> call;
+  uint32_t calls_beside = 0;  // The script's calls that have committed beside this round.
   bool warm = false;  // A download has had every chunk once, and the island's links are settled.
   Id fetched = 0;     // A state that has been downloaded whole.
   std::vector<Id> unreachable;
@@ -73,8 +74,8 @@ struct Report {
   bool operator==(const Report&) const = default;
 };
 ZEROBAND_RECORD(Report, seen, attempt, state, live, active, wants_in, operation, vote, failed, call,
-                warm, fetched, unreachable, accepts, index, index_firm, next_index, seniority,
-                metrics)
+                calls_beside, warm, fetched, unreachable, accepts, index, index_firm, next_index,
+                seniority, metrics)
 
 // Another island, as far as one needs to know it to find it again.
 struct Peer {

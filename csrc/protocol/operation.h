@@ -72,6 +72,7 @@ struct Outcome {
   StateVersion state;
   std::vector<Contributor> contributors;  // Longest-serving first.
   std::optional<Model> model;  // If set, the operation did not run: the run has this other model.
+  uint32_t calls_beside = 0;   // The most that any contributor has made beside this round.
 
   [[nodiscard]] const Contributor* find(Id island) const {
     const auto found = std::ranges::find(contributors, island, &Contributor::id);
@@ -81,6 +82,6 @@ struct Outcome {
     return std::ranges::any_of(contributors, &Contributor::weight);
   }
 };
-ZEROBAND_RECORD(Outcome, serial, ballot, error, state, contributors, model)
+ZEROBAND_RECORD(Outcome, serial, ballot, error, state, contributors, model, calls_beside)
 
 }  // namespace zeroband

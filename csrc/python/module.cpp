@@ -3,6 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <csignal>
+
 #include "diloco/diloco_schedule.h"
 #include "diloco/gradient_mean.h"
 #include "diloco/gradient_schedule.h"
@@ -135,6 +137,19 @@ void bind_state(py::module_& module) {
       .def("islands", [](Work& work) { return to_json(work.result().islands); })
       .def("adopted", [](Work& work) { return work.result().round.adopted; })
       .def("snapshot", [](Work& work) { return work.result().round.snapshot; });
+}
+
+// Python's signal module can neither read nor put back a handler that was installed from C.
+void bind_signals(py::module_& module) {
+  using Action = struct sigaction;
+  py::class_<Action>(module, "SignalAction")
+      .def(py::init([](int number) {
+        Action action{};
+        sigaction(number, nullptr, &action);
+        return action;
+      }))
+      .def("install",
+           [](const Action& action, int number) { sigaction(number, &action, nullptr); });
 }
 
 void bind_schedule_records(py::module_& module) {
@@ -310,6 +325,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("HEADERS_HASH") = ZEROBAND_HEADERS_HASH;
   python::bind_kernels(module);
   python::bind_state(module);
+  python::bind_signals(module);
   python::bind_schedule_records(module);
   python::bind_schedules(module);
   python::bind_session(module);

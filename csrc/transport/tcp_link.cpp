@@ -15,6 +15,7 @@ constexpr std::chrono::microseconds kRoundTripPerStripe = 6ms;
 constexpr size_t kMaxIslandStripes = 32;
 constexpr size_t kMaxLinkStripes = 2 * kMaxIslandStripes;
 constexpr Time kWaitForPeerToDial = 1s;
+constexpr Time kWaitForLowerRank = 250ms;
 constexpr Time kLinger = 2s;
 // The peer may have a shorter timeout than this rank.
 constexpr Time kLongestPingGap = 250ms;
@@ -39,7 +40,12 @@ void TcpLink::accept(std::shared_ptr<Stream> stream) {
 
 size_t TcpLink::stripes_to_dial() const {
   if (!address_ || address_->empty()) return 0;
-  if (key_.island == context_.island) return context_.rank < key_.rank ? 1 : 0;
+  if (key_.island == context_.island) {
+    // The lower rank dials. It may not want the link yet, as before its first call, and then the
+    // higher one must not time out on it.
+    const bool waited = clock_now() - changed_ >= std::min(kWaitForLowerRank, context_.timeout / 4);
+    return context_.rank < key_.rank || (waited && !up()) ? 1 : 0;
+  }
   const auto measured = std::ranges::find_if(stripes_, &Stripe::up);
   if (measured == stripes_.end()) return 1;
   const auto round_trip = measured->connection->socket().metrics().round_trip;

@@ -38,6 +38,17 @@ list(TRANSFORM CORE PREPEND ${CSRC}/)
 add_library(core STATIC ${CORE})
 target_link_libraries(core OpenSSL::SSL Threads::Threads)
 
+# As in setup.py, a folder compiles as one file. A mutant must replace a whole object file, so the
+# sources that it alters stay apart.
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source ${CORE})
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  if(NOT source MATCHES "/transport/socket.cpp$" AND (SANITIZE OR NOT folder STREQUAL diloco))
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endif()
+endforeach()
+
 # Its files are small and share large headers, so they compile much faster as one.
 file(GLOB SIMULATOR CONFIGURE_DEPENDS simulator/*.cpp)
 add_library(simulator OBJECT ${SIMULATOR})

@@ -247,6 +247,8 @@ class DiLoCoTrainer(Trainer):
         offered = self._anchor
         if effect in (Effect.adopt, Effect.merge):
             self._use(work.adopted())
+        if effect == Effect.adopt:
+            self._flight = None  # A checkpoint's, which the run has gone on without.
         self._mode.apply(work, [])
         if effect in (Effect.adopt, Effect.discard):
             self._adoptions += 1

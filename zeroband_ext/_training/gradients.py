@@ -110,6 +110,7 @@ class GradientTrainer(Trainer):
     def land(self) -> None:
         if self._flight and self._flight.work:
             self._receive()
+            self._mean = None  # No turn is open to apply it.
 
     def average(self, overflowed: bool, opens_step: bool) -> None:
         """Puts the mean that this turn applies in place of the island's own gradients.

@@ -7,14 +7,23 @@ two statements. Blocking the signal would not do: another thread would receive i
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+
+from zeroband_ext import _core
 
 # Those that schedulers, launchers and people send to ask for a checkpoint or an exit.
 SIGNALS = [
     *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU),
 ]
+
+
+def _set_handler(number: int, handler: Callable[[int, FrameType | None], object]) -> None:
+    """Keeps a handler that a library has put in front of Python's, as faulthandler does."""
+    action = _core.SignalAction(number)
+    signal.signal(number, handler)
+    action.install(number)
 
 
 @contextlib.contextmanager
@@ -33,6 +42,6 @@ def deferred() -> Iterator[None]:
 
         stack.callback(run_handlers)
         for number, handler in handlers.items():
-            stack.callback(signal.signal, number, handler)
-            signal.signal(number, received.setdefault)
+            stack.callback(_set_handler, number, handler)
+            _set_handler(number, received.setdefault)
         yield

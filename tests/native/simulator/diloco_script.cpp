@@ -47,7 +47,9 @@ class DiLoCoScript final : public Script {
     again ? timetable.on_begin_again(operation, at_total_)
           : timetable.on_begin(operation, overlapped_, closes);
     const bool timed = std::exchange(has_stepped_, false) && schedule().policy().period_steps == 0;
-    require(operation.pace == (timed ? pace_ : 0), "a round reports the wrong pace");
+    // A round that is begun again may repeat the pace of the one that a revision displaced.
+    require(operation.pace == (timed ? pace_ : 0) || (again && operation.pace == pace_),
+            "a round reports the wrong pace");
     own_.sent = own_.weights;
     submit_round(operation, timetable.fragment(), timetable.weight());
     if (overlapped_) call_beside_round();

@@ -94,6 +94,10 @@ void Observer::on_finish(const Finish& finish) {
   require(place < queue_.size() && (!outcome.error || outcome.model), "an operation failed");
   const bool is_call = queue_[place]->kind == OpKind::call;
   if (outcome.ballot != 0) check_commit(outcome, tries_.at(place), is_call);
+  for (const Contributor& each : outcome.contributors) {
+    require(!finish.concurrent || each.note == outcome.contributors.front().note,
+            "a call beside a round met an earlier or later one");
+  }
   if (outcome.model) {
     environment_.say(slot_, "is told of ", outcome.model->parameters.size(), " parameters");
     require(!is_call, "a call was corrected");

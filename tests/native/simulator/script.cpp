@@ -81,6 +81,7 @@ void Script::spoil() { std::ranges::fill(own_.weights, NAN); }
 void Script::submit(Pending& pending, std::vector<Request> requests, Part part) {
   pending = {std::make_shared<Submission>(Submission{requests[0].operation.kind, std::move(part)})};
   site_.observer.on_submit(pending.submission);
+  if (&pending == &round_) calls_since_round_ = 0;
   for (size_t index = 0; index < requests.size(); ++index) {
     Rank& rank = *site_.ranks[index];
     pending.works.push_back(requests[index].work = std::make_shared<Work>());
@@ -258,7 +259,7 @@ void Script::rebuild(size_t parameters, uint64_t new_values) {
 }
 
 void Script::call_beside_round() {
-  if (environment_.conditions.calls) calls_.emplace_back();
+  if (environment_.conditions.calls) calls_.resize(calls_.size() + 1 + (environment_.seed % 2));
 }
 
 void Script::call() {
@@ -275,7 +276,9 @@ void Script::call() {
                                     .data = data,
                                     .dtype = DType::float32,
                                     .purpose = calls_.front()}));
+    requests.back().operation.note = std::to_string(calls_since_round_);
   }
+  calls_since_round_ += calls_.front().empty() ? 1 : 0;
   calls_.pop_front();
   submit(call_, std::move(requests), {sum, site_.ranks.size()});
   awaited_ = &call_;

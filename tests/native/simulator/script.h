@@ -133,6 +133,7 @@ class Script {
   const Pending* awaited_ = nullptr;
   std::deque<std::string> calls_;  // The purposes of those that are due before anything else.
   std::vector<Buffer> call_data_;  // By rank.
+  uint64_t calls_since_round_ = 0;
   uint64_t draws_ = 0;
   bool keeps_steps_ = false;  // The next join offers a revision of the state that it trained on.
   bool had_steps_ = false;
