@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from tests.support import reference, toy
+from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, eventually, together
 from tests.support.script import Script
 from zeroband_ext import global_group
@@ -204,3 +204,14 @@ def test_a_callback_may_wait_for_a_later_call(cluster):
         return first.then(lambda done: reduce(done.value()[0]).wait()[0]).wait().tolist()
 
     assert together(cluster.islands("ab"), chain) == [[4, 4, 4]] * 2
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_that_is_late_for_the_first_call_does_not_cost_its_island(cluster, late):
+    def average(script):
+        time.sleep(3 * ((script.name, dist.get_rank()) == ("b", late)))
+        return _average(script)[:2]
+
+    islands = cluster.islands("ab", 2, heartbeat_timeout=2)
+    together(islands, Script.join, layouts.ddp)
+    assert together(islands, average) == [([0.5], ["a", "b"])] * 2

@@ -2,7 +2,7 @@
 
 Run it once for each new checkpoint format, with the release that writes that format:
 
-    python tests/checkpoints/make.py tests/checkpoints/2
+    python tests/checkpoints/make.py tests/checkpoints/FORMAT
 
 It uses only the public API, so it runs on any release. For each case, two islands train a tiny
 model, save in the middle, and go on to the end. It then resumes from each save, and fails unless

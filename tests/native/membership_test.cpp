@@ -100,6 +100,42 @@ void calls_run_beside_a_round_and_end_in_order() {
   BOOST_TEST_EQ(island.view().state.plan.fragment, 1U);
 }
 
+void calls_that_the_others_made_beside_a_round_are_made_alone() {
+  IslandProtocol island({1, "a", {"a0"}}, -1);
+  const auto last_start = [&] {
+    Start last;
+    for (const Directive& directive : island.take_directives()) {
+      if (const auto* start = std::get_if<Start>(&directive)) last = *start;
+    }
+    return last;
+  };
+  const Offer offer = offer_of(1, "3");
+  island.offer(offer, {.id = 5});
+  island.submit({});
+  const IslandView own{.id = 1,
+                       .role = Role::active,
+                       .taking_part = true,
+                       .layout = identify(offer.model, offer.layout)};
+  island.on_view({.state = {.id = 5}, .islands = {own}});
+  island.submit({.kind = OpKind::round, .weight = 3, .steps = 3});
+  const Id round = last_start().ballot;
+  island.submit({OpKind::call, "made with the others", 1});
+  const Id call = last_start().ballot;
+  for (const Id ballot : {call, round}) {
+    island.on_done({ballot});
+    island.on_outcome({.ballot = ballot, .state = {.id = 6}, .calls_beside = 3});
+  }
+  std::string made;
+  for (const bool yields : {true, false, false, false}) {
+    island.submit({.kind = OpKind::call, .weight = 1, .yields = yields});
+    const Start start = last_start();
+    made += start.alone ? "alone " : "together ";
+    island.on_done({start.ballot});
+    if (!start.alone) island.on_outcome({.ballot = start.ballot, .state = {.id = 6}});
+  }
+  BOOST_TEST_EQ(made, "together alone alone together ");
+}
+
 void newcomers_are_screened() {
   Island island;
   const uint16_t version = kProtocolVersions.newest;
@@ -118,6 +154,7 @@ void newcomers_are_screened() {
 
 int main() try {
   zeroband::calls_run_beside_a_round_and_end_in_order();
+  zeroband::calls_that_the_others_made_beside_a_round_are_made_alone();
   zeroband::newcomers_are_screened();
   return boost::report_errors();
 } catch (const std::exception& error) {
