@@ -12,8 +12,8 @@ class GradientMean final : public Mode {
  public:
   using Mode::Mode;
 
-  double read(const Segment& segment, const ShardArray& given, float scale,
-              std::span<float> out) const override;
+  [[nodiscard]] double read(const Segment& segment, const ShardArray& given, float scale,
+                            std::span<float> out) const override;
   // Writes the mean to `out`.
   void apply(const Update& update, const ShardArrays& out) override;
 

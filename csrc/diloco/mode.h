@@ -19,8 +19,8 @@ class Mode : public RunState {
 
   // Writes `scale` times what the round sends of this segment, and returns the sum of its squares
   // before scaling. `given` are the script's values.
-  virtual double read(const Segment& segment, const ShardArray& given, float scale,
-                      std::span<float> out) const = 0;
+  [[nodiscard]] virtual double read(const Segment& segment, const ShardArray& given, float scale,
+                                    std::span<float> out) const = 0;
   // Of what must be equal on all islands when a round begins.
   [[nodiscard]] virtual Id digest_of(const Segment& /*segment*/) const { return 0; }
   // Takes in a committed update, and writes what the script needs of it to `out`, if there is any.

@@ -17,8 +17,8 @@ class OuterOptimizer final : public Mode {
   [[nodiscard]] const Buffer& anchor() const { return anchor_; }
   [[nodiscard]] const Buffer& momentum() const { return momentum_; }
 
-  double read(const Segment& segment, const ShardArray& given, float scale,
-              std::span<float> out) const override;
+  [[nodiscard]] double read(const Segment& segment, const ShardArray& given, float scale,
+                            std::span<float> out) const override;
   [[nodiscard]] Id digest_of(const Segment& segment) const override;
   // Takes the outer step, and writes the new anchor to `out`.
   void apply(const Update& update, const ShardArrays& out) override;

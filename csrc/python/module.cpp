@@ -105,6 +105,7 @@ void bind_state(py::module_& module) {
            [](const Mode& mode) {
              const LocalModel& model = *mode.model();
              std::vector<std::tuple<uint32_t, std::vector<int64_t>, size_t>> shards;
+             shards.reserve(model.shards.size());
              for (size_t i = 0; i < model.shards.size(); ++i) {
                shards.emplace_back(model.shards[i].parameter, model.shards[i].box.offset,
                                    model.offsets[i]);

@@ -114,7 +114,7 @@ size_t count_wrong(const Island& island, size_t islands, const Codec& down) {
       for (size_t i = 0; i < mean.size(); ++i) {
         float sum = 0;
         for (Id each = 1; each <= islands; ++each) {
-          const size_t position = (1000 * segment.shard) + segment.in_shard + i;
+          const size_t position = (size_t{1000} * segment.shard) + segment.in_shard + i;
           sum += static_cast<float>(weight_of(each)) * value_of(each, position);
         }
         wrong += mean[i] == sum / (islands == 2 ? 2.0F : 8.0F) ? 0 : 1;

@@ -33,7 +33,7 @@ class Rank {
     std::ranges::fill(mode_->momentum().floats(), 0.0F);
     plane_.attach(mode_, {.id = kOldVersion});
     View view{.attempt = 1, .layout_ids = {mode_->model()->layout_id}, .layouts = {offer.layout}};
-    for (Id id = 1; id <= (situation == Situation::trio ? 3 : 2); ++id) {
+    for (Id id = 1; id <= (situation == Situation::trio ? 3U : 2U); ++id) {
       view.islands.push_back({.id = id,
                               .addresses = {"there"},
                               .role = Role::active,

@@ -130,6 +130,7 @@ void at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(Dice& dice)
   }
   const RoundPlan plan = next_plan(policy, outcome);
   std::vector<double> times;
+  times.reserve(outcome.contributors.size());
   for (const Contributor& each : outcome.contributors) {
     times.push_back(each.pace * static_cast<double>(steps_to_fill(plan, each.pace)));
   }

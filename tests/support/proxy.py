@@ -82,6 +82,7 @@ class Proxy:
 
 def islands_through(proxy, cluster, **settings):
     """Two islands, all of whose traffic passes the proxy, which leads to the cluster's address."""
-    a = cluster.island("a", advertise=proxy.address, **settings)
+    port = cluster.address.split(":")[1]
+    a = cluster.island("a", advertise=proxy.address, port=port, **settings)
     a.queue[-1].result()
     return [a, cluster.island("b", coordinator=proxy.address, advertise="none", **settings)]

@@ -13,7 +13,7 @@ from types import FrameType
 from zeroband_ext import _core
 
 # Those that schedulers, launchers and people send to ask for a checkpoint or an exit.
-SIGNALS = [
+SIGNALS: list[int] = [
     *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU),
 ]
