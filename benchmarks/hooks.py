@@ -39,7 +39,7 @@ def _audit_seconds(step: Callable[[], None]) -> float:
 
         return call
 
-    trainer._inspect_model = timed(trainer._inspect_model)
+    trainer.inspection.look = timed(trainer.inspection.look)
     for name in ("before_write", "after_write", "step_begins", "step_ends", "compare"):
         setattr(trainer.audit, name, timed(getattr(trainer.audit, name)))
     seconds = []

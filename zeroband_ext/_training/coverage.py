@@ -46,12 +46,10 @@ def size_of(local_parameter: LocalParameter) -> int:
 
 @dataclass
 class Uncovered:
-    trained: list[LocalParameter] = field(
-        default_factory=list
-    )  # By hand, or behind hidden masters.
-    rewritten: list[LocalParameter] = field(
-        default_factory=list
-    )  # Frozen, as under a merged adapter.
+    # By hand, or behind hidden masters.
+    trained: list[LocalParameter] = field(default_factory=list)
+    # Frozen, as under a merged adapter.
+    rewritten: list[LocalParameter] = field(default_factory=list)
 
 
 def _cosines(a: Tensor, b: Tensor) -> Tensor:

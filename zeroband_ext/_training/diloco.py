@@ -136,7 +136,8 @@ class DiLoCoTrainer(Trainer):
                 # An optimizer may make the weights that are saved from its slow ones.
                 levelled = self._averages.slow_copies()
             again, copy = action == StepAction.begin_again, action == StepAction.begin_overlapped
-            note, revises = (self._state_note, False) if again else self._inspect_model(levelled)
+            inspection = self.inspection
+            note, revises = (inspection.state_note, False) if again else inspection.look(levelled)
             fragment = self.schedule.fragment
             due = [
                 s for s in self._slots if s.fragment == fragment and not s.local_parameter.resized
@@ -238,7 +239,7 @@ class DiLoCoTrainer(Trainer):
                 lead = (copy - values.to(copy.device, torch.float32)) * local_parameter.lead_kept
                 copy.copy_(lead + now.to(copy.device))
         equal = [] if flight.copied else due
-        backed = self.structure.masters.backed | self.hidden
+        backed = self.structure.masters.backed | self.inspection.hidden
         all_equal = equal and self.settings.fragments == 1
         modules = [h for p, h in self.structure.parameters.items() if all_equal and p in backed]
         self.audit.after_write(self.schedule.version.id, equal, modules)

@@ -176,7 +176,7 @@ class GradientTrainer(Trainer):
         changes, checks = self.changes, self.schedule.compares_weights
         look = checks or changes.bases or changes.extras or self.settings.buffers == "shared"
         resized = any(each.resized for each in self.local_parameters.values())
-        note, revises = self._inspect_model() if look or resized else ({}, False)
+        note, revises = self.inspection.look() if look or resized else ({}, False)
         host_tensors: list[Tensor | None] = [
             None
             if resized

@@ -2,7 +2,6 @@
 
 import abc
 import json
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -24,14 +23,14 @@ from zeroband_ext._training import (
     signals,
     staging,
 )
+from zeroband_ext._training.attendance import Attendance
 from zeroband_ext._training.averages import Averages
 from zeroband_ext._training.changes import Bases, Changes, Load
-from zeroband_ext._training.constants import Constants
 from zeroband_ext._training.coverage import Coverage, size_of
 from zeroband_ext._training.ending import Ending
+from zeroband_ext._training.inspection import Inspection
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import notes_of
-from zeroband_ext._training.outside_modules import OutsideModules
 from zeroband_ext._training.policy import policy_of
 from zeroband_ext._training.record import Entry, Record
 from zeroband_ext._training.revision import Revisions
@@ -39,11 +38,9 @@ from zeroband_ext._training.round_in_flight import RoundInFlight
 from zeroband_ext._training.round_logger import RoundLogger
 from zeroband_ext._training.same_data import SameDataCheck
 from zeroband_ext._training.selection import MOMENT
-from zeroband_ext._training.structure import BARE_MARK, Structure
+from zeroband_ext._training.structure import Structure
 
 SAMPLED_ROUNDS = 2
-# Bare tensors with at least this part of the moving weights' values are taken for their masters.
-MASTERS_AT_LEAST = 0.1
 RETRY_SECONDS = 1
 
 # For a slot, by key of the state: a local tensor, and the shard of it to start from.
@@ -74,23 +71,20 @@ class Trainer(abc.ABC):
         self.generation = 1  # A script may train several models in turn.
         self.moving_on = False  # It waits for the other islands to reach this model.
         self.rounds = 0
-        self.hidden: set[Tensor] = set()  # Modules' weights that bare tensors seem to stand for.
         self.ending = Ending(settings, self.schedule)
         self.changes = Changes()
         self.coverage = Coverage()
-        self.outside_modules = OutsideModules()
         self.revisions = Revisions(self)
         self.round_logger = RoundLogger(session)
         self._averages = Averages(session)
+        self.inspection = Inspection(self, self._averages)
+        self._attendance = Attendance()
         self._flight: RoundInFlight | None = None
         self._slots: list[Slot] = []
         self._same_data: SameDataCheck | None = None
         self._adaptable = True
         self._rounds_sent = 0
-        self._latest_islands = self._most_islands = 0  # In its rounds.
-        self._resumed_islands = 0
         self._origin = 0  # The id of the state from which the offered one was made.
-        self._state_note: Json = {}
 
     @property
     def model(self) -> Json:
@@ -211,8 +205,7 @@ class Trainer(abc.ABC):
             lambda s: {k: (v, s.shard) for k, v in arrays(s.local_parameter).items()}
         )
         self._restore(resumed, saved)
-        self._constants = Constants(structure, self.coverage.trained)
-        self.outside_modules.find(structure)
+        self.inspection.start()
         self._origin = self.schedule.version.id
         if not (whole and mode == "diloco"):
             self._identify(values)
@@ -270,7 +263,7 @@ class Trainer(abc.ABC):
     def _restore(self, resumed: Record | None, saved: Mapping[Tensor, Entry]) -> None:
         saved_state.restore(self.schedule, resumed)
         self.resumed = resumed is not None
-        self._resumed_islands = self.schedule.version.islands
+        self._attendance.in_checkpoint = self.schedule.version.islands if resumed else 0
         self._flight = None
         if self.schedule.in_flight:
             host_tensors = [
@@ -361,40 +354,6 @@ class Trainer(abc.ABC):
         if self._same_data:
             self._same_data.count_step()
 
-    def _behind_masters(self, moving: Sequence[LocalParameter]) -> list[LocalParameter]:
-        """Of weights that train outside the rounds, those whose masters may be shared unmatched."""
-        shared = self.model["parameters"]
-        bare = sum(math.prod(p["shape"]) for p in shared if p["name"].startswith(BARE_MARK))
-        modules = [each for each in moving if not each.name.startswith(BARE_MARK)]
-        return modules if bare >= MASTERS_AT_LEAST * sum(map(size_of, modules)) else []
-
-    def _inspect_model(self, levelled: Sequence[LocalParameter] = ()) -> tuple[Json, bool]:
-        """Before a round. Returns this rank's note, and whether it asks for a revision.
-
-        The islands will take the mean of the `levelled` tensors after the round.
-        """
-        if self.structure.changed():
-            self.revisions.resurvey()
-        by_hand = (
-            [] if self.scope else self.outside_modules.look(self.structure, self.coverage.trained)
-        )
-        if by_hand:
-            self.changes.bases |= dict.fromkeys(by_hand)
-            self.revisions.resurvey()
-        found = self.coverage.look()
-        moving = [each for each in found.trained if each.parameter not in self.changes.bases]
-        moving = [each for each in moving if not each.names <= self.changes.local]
-        if self.scope is not None:
-            moving = [each for each in (*moving, *found.rewritten) if each.parameter in self.scope]
-            found.rewritten = []
-        elif hidden := self._behind_masters(moving):
-            self.hidden |= {each.parameter for each in hidden}
-            moving = [each for each in moving if each.parameter not in self.hidden]
-        proposal = self.revisions.proposal(moving)
-        self._state_note = self._averages.note(found.rewritten, levelled)
-        self._state_note |= self._constants.note(self.structure)
-        return {**proposal, **self._state_note}, bool(proposal)
-
     def _launch(
         self, flight: RoundInFlight, operation: _core.Operation, note: Json, digest: int = 0
     ) -> None:
@@ -431,8 +390,7 @@ class Trainer(abc.ABC):
     def _share_state(self, outcome: Json) -> bool:
         """After a round, or a join that went through one. True if it has written to weights."""
         if outcome["ballot"]:
-            self._latest_islands = len(outcome["contributors"])
-            self._most_islands = max(self._most_islands, self._latest_islands)
+            self._attendance.count(len(outcome["contributors"]))
             written = {each.parameter for each in self._averages.after_round(outcome)}
             self.coverage.resample([h for h in self.coverage.others if h.parameter in written])
             return bool(written)
@@ -445,12 +403,7 @@ class Trainer(abc.ABC):
         self._averages.keep_final()
         if self._averages.newcomer and self.settings.buffers == "shared":
             log.warning("this island came after the last round, so its buffers are its own")
-        if self.resumed and self._resumed_islands > 1 and self._most_islands == 1:
-            log.warning(
-                "this island resumed a run of %d islands, and has met none of them. If they "
-                "finished before it came back, their final model is not this one",
-                self._resumed_islands,
-            )
+        self._attendance.review_end()
         return True
 
     def _review(self, outcome: Json, flight: RoundInFlight) -> None:
@@ -459,7 +412,7 @@ class Trainer(abc.ABC):
         if own is None:
             return
         self.rounds += 1
-        self._constants.compare(outcome, self.session)
+        self.inspection.compare(outcome)
         self.round_logger.round(outcome, self.schedule.steps, time.monotonic() - flight.began)
         if self._same_data:
             notes = {each["name"]: notes_of(each)[0] for each in outcome["contributors"]}
@@ -480,11 +433,6 @@ class Trainer(abc.ABC):
     def close(self) -> None:
         if self.joined:
             self.round_logger.summary(self.steps_in_all)
-        short = self.ending.total > self.steps_in_all and not self.ending.finished
-        if short and self._latest_islands < self._most_islands:
-            log.warning(
-                "this island stops at step %d of %d, and others had left before its last round, so "
-                "the run has no final model. One turn of each optimizer counts as one step",
-                *(self.schedule.steps, self.ending.total),
-            )
+        if self.ending.total > self.steps_in_all and not self.ending.finished:
+            self._attendance.review_early_stop(self.schedule.steps, self.ending.total)
         self.review_saves()

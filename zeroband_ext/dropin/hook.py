@@ -225,7 +225,7 @@ class Hook(abc.ABC, Generic[T]):
             self._start(optimizer)
             return True
         trainer.changes.visit(optimizer, turn.tensors, trainer.schedule.steps)
-        trainer.outside_modules.excuse(turn.tensors)
+        trainer.inspection.outside_modules.excuse(turn.tensors)
         self._extra = weakref.ref(optimizer)
         self.turn_count += self._next_model.unshared_steps > 0
         return False
