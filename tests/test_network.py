@@ -111,7 +111,7 @@ def test_island_size_cuts_a_job_of_several_nodes(cluster, network, size, hosts):
 def test_an_island_on_a_slow_uplink_is_relieved_of_summing(site, network):
     """An island sends its own values once, and once more for each part that it sums."""
     ballast = 800_000
-    for number, megabits in ((1, 48), (2, 48), (3, 12)):
+    for number, megabits in ((1, 48), (2, 48), (3, 8)):
         network.link(number, megabits)
     islands = [
         site(name, number, min_islands=3, codec="fp32", heartbeat_timeout=10)

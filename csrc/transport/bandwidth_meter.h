@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <utility>
 
 #include "base/types.h"
 
@@ -13,23 +14,26 @@ class BandwidthMeter {
  public:
   void sample(Time now, uint64_t bytes_since_last) {
     total_ += bytes_since_last;
+    if (bytes_since_last >= kLeastBusyBytes) {
+      if (now - moved_at_ > kLongestPause) busy_since_ = now;
+      moved_at_ = now;
+      sustained_ = sustained_ || now - busy_since_ >= kWindow;
+    }
     samples_.emplace_back(now, total_);
     while (samples_.size() > 1 && now - samples_[1].first >= kWindow) samples_.pop_front();
     const auto& [then, total_then] = samples_.front();
     if (now - then < kWindow) return;
-    // Only a window that was busy throughout says anything about the link.
-    const bool busy = std::ranges::adjacent_find(samples_, [](const auto& a, const auto& b) {
-                        return b.second - a.second < kLeastBusyBytes;
-                      }) == samples_.end();
-    if (!busy) return;
+    // The link is at least as fast as its best window, even one with a pause in it.
     peak_ = std::max(peak_, static_cast<double>(total_ - total_then) /
                                 std::chrono::duration<double>(now - then).count());
   }
 
   void end_operation() {
-    if (peak_ > 0) peaks_.push_back(peak_);
+    // A short burst says too little about the link.
+    if (std::exchange(sustained_, false)) peaks_.push_back(peak_);
     if (peaks_.size() > kOperations) peaks_.pop_front();
     peak_ = 0;
+    moved_at_ = -kWindow;
   }
 
   // 0 until an operation has kept the link busy for a whole window.
@@ -39,11 +43,16 @@ class BandwidthMeter {
 
  private:
   static constexpr Time kWindow{400};
+  // Acknowledgements come in bursts, so a full link also shows nothing for a while.
+  static constexpr Time kLongestPause{100};
   static constexpr uint64_t kLeastBusyBytes = 4096;
   static constexpr size_t kOperations = 4;
 
   std::deque<std::pair<Time, uint64_t>> samples_;
   uint64_t total_ = 0;
+  Time moved_at_ = -kWindow;
+  Time busy_since_{};
+  bool sustained_ = false;
   double peak_ = 0;
   std::deque<double> peaks_;
 };

@@ -1,4 +1,4 @@
-// Seeded properties of tiles, shares, striping and timed rounds.
+// Seeded properties of tiles, shares, striping, link speeds and timed rounds.
 #include "diloco/plan.h"
 
 #include <boost/core/lightweight_test.hpp>
@@ -8,6 +8,7 @@
 
 #include "collective/shares.h"
 #include "layout/tiling.h"
+#include "transport/bandwidth_meter.h"
 #include "transport/striping.h"
 
 namespace zeroband {
@@ -121,6 +122,29 @@ void the_widest_connections_fill_a_link(Dice& dice) {
   BOOST_TEST(all_in_use || room >= 2 * bandwidth_delay);
 }
 
+void a_link_is_measured_by_its_fastest_stretch_despite_bursts(Dice& dice) {
+  constexpr Time kTick{25};
+  const uint64_t per_tick = 50'000 + (dice() % 1'000'000);
+  BandwidthMeter meter;
+  Time now{dice() % 1000};
+  const auto send = [&](size_t ticks, uint64_t bytes, size_t ticks_per_burst) {
+    for (size_t tick = 1; tick <= ticks; ++tick) {
+      meter.sample(now += kTick, tick % ticks_per_burst == 0 ? bytes * ticks_per_burst : 0);
+    }
+  };
+  send(40, 0, 1);
+  send(8, per_tick, 1);
+  send(40, 0, 1);
+  meter.end_operation();
+  BOOST_TEST_EQ(meter.bytes_per_second(), 0);
+
+  send(32, per_tick, dice() % 2 == 0 ? 2 : 4);
+  send(dice() % 2 * 80, per_tick / 10, 1);  // As when it keeps pace with a slower island.
+  meter.end_operation();
+  const double speed = static_cast<double>(per_tick) * 40;
+  BOOST_TEST_LT(std::abs(meter.bytes_per_second() - speed), 0.01 * speed);
+}
+
 void at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(Dice& dice) {
   const Policy policy{.period_steps = 0,
                       .period_seconds = std::uniform_real_distribution(1.0, 600.0)(dice)};
@@ -148,6 +172,7 @@ int main() try {
     zeroband::each_value_leaves_each_island_once_and_in_the_same_place(dice);
     zeroband::no_other_shares_are_faster(dice);
     zeroband::the_widest_connections_fill_a_link(dice);
+    zeroband::a_link_is_measured_by_its_fastest_stretch_despite_bursts(dice);
     zeroband::at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(dice);
     if (boost::detail::test_errors() != 0) std::cout << "FAILED with seed " << seed << '\n';
   }
