@@ -1,7 +1,7 @@
 """The torch-free core: csrc/python/module.cpp. Structured values cross as JSON."""
 
 import enum
-from typing import Final
+from typing import Any, Final
 
 HEADERS_HASH: str
 
@@ -24,6 +24,8 @@ class WorkStatus(enum.Enum):
     done = 2
 
 _Arrays = list[tuple[int, DType]]
+
+def same_objects(a: list[Any], b: list[Any], /) -> bool: ...
 
 class SignalAction:
     def __init__(self, number: int, /) -> None: ...

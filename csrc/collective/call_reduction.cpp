@@ -10,6 +10,16 @@ namespace {
 
 constexpr size_t kChunkBytes = size_t{256} * 1024;
 
+// Parts that lie end to end go in one copy, as a large one bypasses the cache and is much faster.
+void copy_joined(std::span<const Buffer> parts, std::byte* out) {
+  for (auto part = parts.begin(); part != parts.end();) {
+    const std::byte* first = part->data();
+    size_t size = 0;
+    for (; part != parts.end() && part->data() == first + size; ++part) size += part->size();
+    out = std::copy_n(first, size, out);
+  }
+}
+
 }  // namespace
 
 CallReduction::CallReduction(Call call, const Codec* codec, uint32_t ranks, BufferPool& pool)
@@ -89,11 +99,8 @@ size_t CallReduction::combine(size_t chunk, std::span<const Contribution> contri
 }
 
 void CallReduction::apply(std::span<const Buffer> results) const {
+  if (codec_ == nullptr) return copy_joined(results, call_.data.data());
   for (size_t chunk = 0; chunk < chunks(); ++chunk) {
-    if (codec_ == nullptr) {
-      std::ranges::copy(results[chunk].bytes(), slice(chunk).data());
-      continue;
-    }
     const std::span<float> values = scratch_floats(count(chunk));
     codec_->decode(results[chunk].data(), values);
     narrow(values, call_.dtype, slice(chunk).data());

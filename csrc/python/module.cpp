@@ -140,6 +140,13 @@ void bind_state(py::module_& module) {
       .def("snapshot", [](Work& work) { return work.result().round.snapshot; });
 }
 
+// For every optimizer step. A list's own == would compare the values of tensors that are not the
+// same.
+bool same_objects(const py::list& a, const py::list& b) {
+  return std::ranges::equal(std::span(PySequence_Fast_ITEMS(a.ptr()), a.size()),
+                            std::span(PySequence_Fast_ITEMS(b.ptr()), b.size()));
+}
+
 // Python's signal module can neither read nor put back a handler that was installed from C.
 void bind_signals(py::module_& module) {
   using Action = struct sigaction;
@@ -324,6 +331,7 @@ PYBIND11_MODULE(_core, module) {
   namespace python = zeroband::python;
   py::register_local_exception<zeroband::PeerError>(module, "PeerError", PyExc_ConnectionError);
   module.attr("HEADERS_HASH") = ZEROBAND_HEADERS_HASH;
+  module.def("same_objects", python::same_objects);
   python::bind_kernels(module);
   python::bind_state(module);
   python::bind_signals(module);

@@ -48,9 +48,13 @@ def take(tensors: Iterable[Tensor]) -> Tensor:
         if local is not None and (count := local.numel()):
             device = local.device
             groups[device, local.dtype][row] = local.take(positions_in(count, device))
+    # One copy for each device, not one for each tensor.
+    blocks = [torch.stack(list(group.values())).cpu().float() for group in groups.values()]
+    if len(blocks) == 1 and len(blocks[0]) == len(listed):
+        return blocks[0].nan_to_num_()
     rows = torch.zeros(len(listed), VALUES, dtype=torch.float32, device="cpu")
-    for group in groups.values():  # One copy for each device, not one for each tensor.
-        rows[list(group)] = torch.cat(list(group.values())).view(-1, VALUES).cpu().float()
+    for group, block in zip(groups.values(), blocks, strict=True):
+        rows[list(group)] = block
     return rows.nan_to_num_()
 
 

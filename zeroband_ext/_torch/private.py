@@ -4,6 +4,7 @@ Nothing is looked up at import, so a name that torch has dropped fails only the 
 """
 
 import sys
+import operator
 from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -26,9 +27,8 @@ def disable_dynamo(function: F) -> F:
 # Tensors and autograd.
 
 
-def version_of(tensor: Tensor) -> int:
-    """A counter that rises at each write in place."""
-    return tensor._version
+# A counter that rises at each write in place. It is read at every step, so no Python frame is spent.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def local_tensor(dtensor: Any) -> Tensor:

@@ -192,6 +192,8 @@ class DiLoCoTrainer(Trainer):
     def _conclude(self, outcome: Json) -> None:
         if self._share_state(outcome):
             self.audit.accept_mean()
+        if not self.schedule.version.end:
+            return
         with signals.deferred():
             if self._learn_of_end():
                 self.restore(self.local_parameters)  # Without steps that overlapped the last round.

@@ -9,8 +9,11 @@ from zeroband_ext._session.session import Json
 
 
 def notes_of(contributor: Json) -> list[Json]:
-    """Rank 0's comes first."""
-    return [json.loads(line) for line in (contributor["note"] or "{}").split("\n")]
+    """Rank 0's comes first. They have many readers, so they are parsed once."""
+    if "notes" not in contributor:
+        contributor["notes"] = list(map(json.loads, (contributor["note"] or "{}").split("\n")))
+    notes: list[Json] = contributor["notes"]
+    return notes
 
 
 def said_by(contributor: Json, key: str) -> list[Any]:

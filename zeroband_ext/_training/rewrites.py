@@ -23,11 +23,14 @@ RELATED = 0.5
 MAX_IDLE_LOOKS = 3
 
 
-def _version_of(local_parameter: LocalParameter) -> tuple[int, int]:
+def _versions_of(watched: Sequence[LocalParameter]) -> list[tuple[int, int]]:
     """An assignment to `.data` changes only the address."""
-    parameter = local_parameter.parameter
-    plain = type(local_parameter) is LocalParameter and type(parameter) in PLAIN
-    return private.version_of(parameter), parameter.data_ptr() if plain else 0
+    version_of = private.version_of
+    return [
+        (version_of(p), p.data_ptr() if type(p) in PLAIN and type(each) is LocalParameter else 0)
+        for each in watched
+        for p in [each.parameter]
+    ]
 
 
 def _are_unrelated(now: Tensor, start: Tensor) -> bool:
@@ -67,7 +70,7 @@ class Rewrites:
 
     def accept(self) -> None:
         """What an optimizer has written is no rewrite."""
-        self._versions = list(map(_version_of, self._watched))
+        self._versions = _versions_of(self._watched)
         self._latest = None if self.expected else self._few_values()
 
     def _few_values(self) -> Tensor | None:
@@ -92,7 +95,7 @@ class Rewrites:
         """Before a step. `rounds` are those that this process has held."""
         before, self._before_load = self._before_load, None
         restored, self._optimizer_loaded = new_optimizer or self._optimizer_loaded, False
-        versions = list(map(_version_of, self._watched))
+        versions = _versions_of(self._watched)
         # A tensor that has been resized starts afresh by itself, and says nothing of the others.
         restored = restored and not any(each.resized for each in self._local_parameters)
         # A write through `.data` leaves no trace but in the values.

@@ -3,11 +3,11 @@
 import itertools
 import weakref
 from dataclasses import dataclass, field
-from operator import is_
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from zeroband_ext import _core
 from zeroband_ext._training.copies import keeps_no_copy
 from zeroband_ext._training.trainer import Trainer
 
@@ -52,13 +52,11 @@ class Turns:
 
     def of(self, optimizer: Optimizer) -> Turn:
         groups = optimizer.param_groups
-        shown = (
-            groups[0]["params"]
-            if len(groups) == 1
-            else list(itertools.chain.from_iterable(each["params"] for each in groups))
-        )
+        shown = groups[0]["params"] if len(groups) == 1 else None
+        if not isinstance(shown, list):
+            shown = list(itertools.chain.from_iterable(each["params"] for each in groups))
         latest = self._latest.get(optimizer)
-        if latest and len(shown) == len(latest.tensors) and all(map(is_, shown, latest.tensors)):
+        if latest and _core.same_objects(shown, latest.tensors):
             return latest
         ids = tuple(map(id, shown))
         kinds = self._kinds.get(optimizer)
