@@ -14,7 +14,8 @@ from benchmarks.harness import Row
 from zeroband_ext._session import process_state
 
 TENSORS = 500
-STEPS = 5000
+STEPS = 1000
+STRETCHES = 100
 ROUNDS = 50
 
 
@@ -23,6 +24,11 @@ class Idle(torch.optim.Optimizer):
 
     def step(self, closure: None = None) -> None:
         self.state["ready"] = {}
+
+
+def _stretches(step: Callable[[], None]) -> list[float]:
+    """A neighbour on the same core can double these times for seconds, so take many."""
+    return [harness.median_seconds(step, STEPS) * 1e6 for _ in range(STRETCHES)]
 
 
 def _audit_seconds(step: Callable[[], None]) -> float:
@@ -56,17 +62,18 @@ def _island(index: int, coordinator: str) -> Row:
     for parameter in model:
         parameter.grad = torch.randn(64)
     optimizer = Idle(model.parameters(), {"lr": 0.1})
-    bare = harness.median_seconds(optimizer.step, STEPS)
-    harness.join(coordinator=coordinator, min_islands=1, sync_every=10 * STEPS, log="error")
-    hooked = harness.median_seconds(optimizer.step, STEPS)
-    if zeroband_ext.status().global_step < STEPS:
+    bare = _stretches(optimizer.step)
+    harness.join(coordinator=coordinator, min_islands=1, sync_every=10**6, log="error")
+    hooked = _stretches(optimizer.step)
+    if zeroband_ext.status().global_step < STEPS * STRETCHES:
         raise RuntimeError("the hooks have not counted the steps")
     audit = _audit_seconds(optimizer.step)
     return {
         "tensors": TENSORS,
-        "step without hooks, us": bare * 1e6,
-        "with, us": hooked * 1e6,
-        "added, us": (hooked - bare) * 1e6,
+        "step without hooks, us": statistics.median(bare),
+        "with, us": statistics.median(hooked),
+        "added, us": statistics.median(hooked) - statistics.median(bare),
+        "added in the best stretch, us": min(hooked) - min(bare),
         "audit, ms a round": audit * 1e3,
         "audit, us a tensor": audit * 1e6 / TENSORS,
     }

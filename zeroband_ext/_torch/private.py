@@ -3,8 +3,8 @@
 Nothing is looked up at import, so a name that torch has dropped fails only the code that uses it.
 """
 
-import sys
 import operator
+import sys
 from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -27,7 +27,7 @@ def disable_dynamo(function: F) -> F:
 # Tensors and autograd.
 
 
-# A counter that rises at each write in place. It is read at every step, so no Python frame is spent.
+# A counter that rises at each write in place. No Python function, as it is read at every step.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
