@@ -21,6 +21,7 @@ def test_no_example_imports_zeroband():
     assert sources and not any("zeroband_ext" in source for source in sources)
 
 
+@pytest.mark.launching
 def test_fsdp_trains_on_a_given_file():
     words = [EXAMPLES / "fsdp.py", "--steps", 60, "--data", __file__]
     first, second = losses("--nproc-per-island", 2, *words, sync_every=10)

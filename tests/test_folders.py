@@ -136,7 +136,11 @@ def _without_overwriting(script, path):
 
 
 @pytest.mark.parametrize(
-    "how", [put, _by_url, _in_a_thread, _in_a_process, _with_one_writer_twice, _without_overwriting]
+    "how",
+    [
+        *(put, _by_url, _in_a_thread, _with_one_writer_twice, _without_overwriting),
+        pytest.param(_in_a_process, marks=pytest.mark.launching),
+    ],
 )
 def test_each_way_to_save_and_to_load_gives_an_island_its_own(cluster, path, how):
     islands = joined(cluster)

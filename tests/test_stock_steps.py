@@ -115,6 +115,7 @@ def test_closures_reordered_groups_and_a_step_that_raises(cluster):
     assert_two_rounds(cluster, train)
 
 
+@pytest.mark.launching
 def test_a_compiled_optimizer_step(cluster):
     def train(script):
         script.build()

@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from tests.support.cluster import together
 
+pytestmark = pytest.mark.launching
+
 ROWS = 48
 HELD_OUT = 6
 

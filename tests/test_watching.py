@@ -37,6 +37,7 @@ def survey(cluster):
     return json.loads(output)
 
 
+@pytest.mark.launching
 def test_status_shows_the_islands_and_why_one_went(cluster, run):
     run.pop().kill()
     together(run, Script.rounds)
@@ -72,6 +73,7 @@ def test_status_shows_the_settings_that_a_script_has_put_in_force(cluster):
     assert {("joined", "info"), ("refused", "warning")} <= kinds
 
 
+@pytest.mark.launching
 def test_status_needs_the_token_and_a_run(cluster, run):
     for token in ("another", None):
         status, output = finish(cluster.command("status", token=token))
@@ -81,6 +83,7 @@ def test_status_needs_the_token_and_a_run(cluster, run):
     assert status == 1 and cluster.address in output and "refused" in output
 
 
+@pytest.mark.launching
 def test_a_watch_follows_the_run_when_its_host_dies(cluster, run):
     watch = cluster.command("status", "--watch", "--json")
     read_until(watch, '"coordinator": "a"')
@@ -134,6 +137,7 @@ def test_the_dashboard_in_a_browser(cluster, run, browser):
 
 
 @pytest.mark.usefixtures("torch_layer")
+@pytest.mark.launching
 def test_doctors_at_two_sites_measure_and_advise(cluster):
     words = ["doctor", "--parameters", "350M", "--step-time", "2s"]
     doctors = [cluster.command(*words, token=TOKEN, island=name) for name in "ab"]
@@ -145,12 +149,14 @@ def test_doctors_at_two_sites_measure_and_advise(cluster):
 
 
 @pytest.mark.usefixtures("torch_layer")
+@pytest.mark.launching
 def test_the_doctor_names_a_wrong_token(cluster):
     cluster.coordinator(token=TOKEN)
     status, output = finish(cluster.command("doctor", "--wait", "3s", token="another"))
     assert status == 1 and "another token" in output
 
 
+@pytest.mark.launching
 def test_bad_arguments_are_named(cluster):
     cluster.coordinator()
     for words, cause in (
