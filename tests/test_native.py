@@ -1,8 +1,10 @@
 """Builds and runs the programs of tests/native, which need no torch."""
 
 import functools
+import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import boost_headers
@@ -63,10 +65,14 @@ def program(name, sanitize=""):
 def simulate(simulator, brief_seeds, random_seeds, scripted_seeds):
     scenarios = run(simulator).split()
     assert {"brief_faults", "random_faults"} < set(scenarios)
-    for name in scenarios:
+
+    def check(name):
         seeds = random_seeds if name.startswith("random_faults") else scripted_seeds
         seeds = brief_seeds if name == "brief_faults" else seeds
         assert f"{seeds} seeds of {name} passed" in run(simulator, name, 0, seeds)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(check, scenarios))
 
 
 def test_the_simulator():

@@ -142,7 +142,9 @@ void a_link_is_measured_by_its_fastest_stretch_despite_bursts(Dice& dice) {
   send(dice() % 2 * 80, per_tick / 10, 1);  // As when it keeps pace with a slower island.
   meter.end_operation();
   const double speed = static_cast<double>(per_tick) * 40;
-  BOOST_TEST_LT(std::abs(meter.bytes_per_second() - speed), 0.01 * speed);
+  BOOST_TEST_GE(meter.bytes_per_second(), 0.999 * speed);
+  // The best window of 16 ticks may have four bursts, and three of the slow ticks after them.
+  BOOST_TEST_LE(meter.bytes_per_second(), 1.001 * speed * 16.3 / 16);
 }
 
 void at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(Dice& dice) {
