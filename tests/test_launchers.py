@@ -35,7 +35,7 @@ def torchrun(*words, **settings):
 
 def test_run_fills_in_names_divides_gpus_and_passes_flags_on(tmp_path):
     words = ["--islands", 2, "--log-dir", tmp_path / "{island}", "--nproc-per-island", 2]
-    words += [JOB, "--label", "out/{island}", "--backend", "gloo"]
+    words += [JOB, "--label", "out/{island}", "--backend", "gloo", "--in-pieces"]
     gpus = {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}
     status, output = finish(command("run", *words, environment=gpus, sync_every=3))
     assert status == 0, output

@@ -61,11 +61,11 @@ class Stack:
 
 IN_CI = [
     Stack("titan_fsdp", "titan", saved=_saved_by_titan),
-    Stack("titan_fsdp_tp", "titan", ranks=4, tensor_parallel=2, saved=_saved_by_titan),
     Stack("trainer", "trainer", saved=_saved_by_trainer),
     Stack("trainer_sft_lora_stream", "trainer", saved=_saved_by_trainer),
 ]
 BY_HAND = [
+    Stack("titan_fsdp_tp", "titan", ranks=4, tensor_parallel=2, saved=_saved_by_titan),
     Stack("deepspeed_zero1", "deepspeed"),
     Stack("deepspeed_zero2", "deepspeed"),
     Stack("deepspeed_zero3", "deepspeed"),

@@ -16,6 +16,7 @@ parser.add_argument("--label")
 parser.add_argument("--steps", type=int, default=6)
 parser.add_argument("--die-at", type=int, help="island1 does, in its first life")
 parser.add_argument("--until", type=Path, help="train until this file exists")
+parser.add_argument("--in-pieces", action="store_true", help="ranks print their lines in turns")
 arguments = parser.parse_args()
 
 dist.init_process_group(arguments.backend)
@@ -44,5 +45,10 @@ report = {
     "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
     "weights": model.module.weight.tolist(),
 }
-sys.stdout.write(f"report {json.dumps(report)}\n")
+if arguments.in_pieces:
+    for piece in ("report ", json.dumps(report), "\n"):
+        print(piece, end="")
+        dist.barrier()
+else:
+    sys.stdout.write(f"report {json.dumps(report)}\n")
 dist.destroy_process_group()

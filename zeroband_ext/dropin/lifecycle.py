@@ -2,9 +2,11 @@
 
 import atexit
 import dataclasses
+import io
 import os
 import secrets
 import socket
+import sys
 
 import torch.distributed as dist
 
@@ -12,7 +14,7 @@ from zeroband_ext._config.settings import Settings
 from zeroband_ext._config.values import Address
 from zeroband_ext._session import network, process_state
 from zeroband_ext._session.ranks import Ranks
-from zeroband_ext._session.session import Session
+from zeroband_ext._session.session import PROGRESS_FILE_VARIABLE, Session
 from zeroband_ext.dropin import (
     checkpoint,
     data,
@@ -61,7 +63,14 @@ def _within_job(
     return settings, seed
 
 
+def _print_whole_lines() -> None:
+    """Under `zeroband run` ranks share a pipe, and torchrun has each write every word at once."""
+    if PROGRESS_FILE_VARIABLE in os.environ and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
+
+
 def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
+    _print_whole_lines()
     seed = None
     if (cut := job.cut_here()) and job.store is not None:
         shared = job.fresh_view(settings, job.store, cut.rank, cut.size)
