@@ -89,17 +89,22 @@ def test_a_wrong_script_stops_within_two_rounds_or_warns_if_told_to(cluster, scr
     assert all(island.await_log("WARNING.*" + WRONG[script]) for island in islands)
 
 
-def test_a_replica_whose_anchor_is_corrupt_stops_its_own_island(cluster):
+def test_a_replica_that_a_round_writes_wrongly_stops_its_own_island(cluster):
     a, b = islands = cluster.island("a"), cluster.island("b", 2)
     together(islands, Script.build, layouts.ddp)
     together(islands, Script.train, 3)
 
-    def corrupt(script):
-        """The only chunk is rank 0's to send, so no digest of the state covers rank 1's."""
-        if script.rank == 1:
-            process_state.current.trainer._anchor[-84:] += 1
+    def spoil_writes(script):
+        trainer = process_state.current.trainer
+        write = trainer._write
 
-    b.do(corrupt)
+        def write_wrongly(*arguments):
+            write(*arguments)
+            script.model.module.first.up.weight.data += script.rank
+
+        trainer._write = write_wrongly
+
+    b.do(spoil_writes)
     training = a.start(Script.train, 9)
     with pytest.raises(RankError, match="differs between the ranks of this island"):
         b.do(Script.train, 6)

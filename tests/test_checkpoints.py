@@ -145,12 +145,12 @@ def test_the_checkpoint_with_the_most_work_wins(cluster):
     assert [each.round for each in together(islands, Script.status)] == [3, 3]
 
 
-def test_a_checkpoint_of_an_unrelated_history_is_refused(cluster):
+def test_a_checkpoint_of_another_history_with_less_work_is_refused(cluster):
     saved_run(cluster, 6)
     cluster.kill_all()
     live = cluster.island("live", min_islands=1)
     live.start(Script.build)
-    live.do(Script.train, 3)
+    live.do(Script.train, 15)
     a = cluster.island("a")
     a.start(Script.build, inner=toy.adam)
     a.start(resume, Pickled(), cluster.folder, 6)

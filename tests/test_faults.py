@@ -110,6 +110,21 @@ def test_three_of_four_die_at_once(cluster):
     check([d], ["abcd", "d", "d"])
 
 
+def test_the_coordinator_dies_with_an_island_that_only_dials_out(cluster):
+    """Nobody can probe for c, and to wait for its heartbeats would outlast this test."""
+    cluster.settings |= {"heartbeat_timeout": 600, "min_islands": 3}
+    a = cluster.island("a")
+    a.do(Script.status)
+    b, c = cluster.island("b"), cluster.island("c", advertise="none")
+    together([a, b, c], Script.join, ballast=BALLAST)
+    together([a, b, c], Script.rounds)
+    c.signal(signal.SIGSTOP)  # So that it cannot reach b after a has died.
+    a.kill()
+    c.kill()
+    b.do(Script.rounds)
+    check([b], ["abc", "b"])
+
+
 def test_each_host_in_turn_leaves(cluster):
     islands = start(cluster, "abcd")
     while len(islands) > 1:
@@ -203,6 +218,7 @@ def test_islands_that_start_at_once_form_one_run(cluster):
     toy.assert_identical(*(weights for _, weights in results))
 
 
+@pytest.mark.waiting
 def test_a_late_island_trips_no_watchdog_and_is_not_called_dead(cluster):
     islands = [cluster.launch(name, 2, heartbeat_timeout=1) for name in "ab"]
     together(islands, Script.init, timeout=timedelta(seconds=5))
@@ -322,17 +338,20 @@ def test_an_outlier_is_clipped_and_named(cluster, codec):
 
 
 @pytest.mark.parametrize(
-    ("names", "victim", "ranks", "array", "codec"),
+    ("names", "victim", "ranks", "layout", "array", "codec"),
     [
-        ("abc", "c", 1, "_momentum", "int8"),
-        ("abc", "a", 1, "_anchor", "fp32"),
-        ("abc", "b", 2, "_anchor", "fp32"),
-        ("ab", "b", 1, "_anchor", "fp32"),
+        ("abc", "c", 1, layouts.fsdp2, "_momentum", "int8"),
+        ("abc", "a", 1, layouts.fsdp2, "_anchor", "fp32"),
+        ("abc", "b", 2, layouts.fsdp2, "_anchor", "fp32"),
+        ("ab", "b", 1, layouts.fsdp2, "_anchor", "fp32"),
+        ("ab", "a", 1, layouts.plain, "_anchor", "fp32"),
+        ("ab", "a", 2, layouts.ddp, "_momentum", "fp32"),
     ],
-    ids=["newest", "longest-serving", "shard", "newer-of-two"],
+    ids=["newest", "longest-serving", "shard", "newer-of-two", "older-of-two", "replica"],
 )
-def test_corrupt_outer_state_is_repaired_and_reported(cluster, names, victim, ranks, array):
+def test_corrupt_outer_state_is_repaired_and_reported(cluster, names, victim, ranks, layout, array):
     def corrupt(script):
+        """The value is in the first chunk, which among replicas is rank 0's to send."""
         if script.rank == ranks - 1:
             getattr(process_state.current.trainer, array)[1000] += 0.5
 
@@ -342,9 +361,7 @@ def test_corrupt_outer_state_is_repaired_and_reported(cluster, names, victim, ra
         for name in names
     }
     for name, island in islands.items():
-        island.start(
-            Script.join, layouts.fsdp2 if name == victim else layouts.plain, ballast=BALLAST
-        )
+        island.start(Script.join, layout if name == victim else layouts.plain, ballast=BALLAST)
     together(islands.values(), Script.rounds)
     spoilt = islands.pop(victim)
     sound = list(islands.values())

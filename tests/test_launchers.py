@@ -91,6 +91,26 @@ def test_a_restarted_island_rejoins_and_ctrl_c_leaves_nothing_behind(tmp_path):
     assert not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
+SLOW_SAVE = """
+import pathlib, signal, sys, time
+def save(*_):
+    time.sleep(11)
+    pathlib.Path(sys.argv[1]).touch()
+    sys.exit()
+signal.signal(signal.SIGTERM, save)
+print("ready", flush=True)
+time.sleep(100)
+"""
+
+
+def test_run_leaves_a_script_as_long_to_save_as_torchrun_does(tmp_path):
+    (script := tmp_path / "job.py").write_text(SLOW_SAVE)
+    process = command("run", "--islands", 1, script, tmp_path / "saved")
+    read_until(process, "ready")
+    process.terminate()
+    assert finish(process)[0] == 128 + signal.SIGTERM and (tmp_path / "saved").exists()
+
+
 def test_island_size_cuts_one_job():
     words = ["--nproc-per-node", 4, JOB, "--backend", "gloo"]
     status, output = finish(torchrun(*words, island_size=2, sync_every=3, replace=1))

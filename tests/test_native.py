@@ -17,31 +17,57 @@ ROOT = SOURCES.parent.parent
 BUILDS = ROOT / "build"
 MUTANTS = BUILDS / "mutants"
 
-# By name: a source file, a piece of one line, what takes its place, and what the simulator says.
+# By name: a source file, a piece of one line, what takes its place, what the simulator says,
+# and the scenario in which it does.
 PLANTED_BUGS = {
     "the_sum_ignores_weights": (
         "diloco/round_reduction.cpp",
         "static_cast<double>(each.weight) / total",
         "1 / static_cast<double>(contributions.size())",
         "not the outer step on the weighted mean",
+        "brief_faults",
     ),
     "the_replay_has_no_momentum": (
         "diloco/update_log.cpp",
         "{header.lr, header.momentum}",
         "{header.lr, 0}",
         "different values of one state|equal states had different digests",
+        "brief_faults",
     ),
     "a_fragment_weighs_only_the_last_gap": (
         "diloco/schedule.cpp",
         "counts_.steps - sent_at,",
         "counts_.steps - counts_.round_at,",
         "weight is not the steps behind its fragment",
+        "brief_faults",
     ),
     "an_overlap_lasts_a_step_too_long": (
         "diloco/diloco_schedule.cpp",
         "steps_since_round() >= overlap",
         "steps_since_round() > overlap",
         "a round landed late",
+        "brief_faults",
+    ),
+    "a_checkpoint_never_replaces_a_live_state": (
+        "membership/state_choice.cpp",
+        "return live || !island.offer->other_run;",
+        "return live;",
+        "a state with less work won",
+        "a_checkpoint_comes_after_fresh_islands",
+    ),
+    "a_split_never_heals": (
+        "membership/address_book.cpp",
+        "now - entry.probed < period",
+        "entry.probed != kNever",
+        "stays below a sound copy",
+        "a_lone_island_outruns_the_others",
+    ),
+    "a_download_that_loses_ground_has_no_deadline": (
+        "runtime/data_plane.cpp",
+        "if (!fruitless && fetcher.losing_ticks() * kTick <= limit) return;",
+        "if (!fruitless) return;",
+        "neither gets in nor fails",
+        "a_joiner_has_a_slow_link",
     ),
 }
 
@@ -81,12 +107,12 @@ def test_the_simulator():
 
 @pytest.mark.parametrize("name", PLANTED_BUGS)
 def test_the_simulator_catches_a_planted_bug(name):
-    path, right, wrong, complaint = PLANTED_BUGS[name]
+    path, right, wrong, complaint, scenario = PLANTED_BUGS[name]
     source = (ROOT / "csrc" / path).read_text()
     assert source.count(right) == 1, f"{path} has changed, so plant the bug anew"
     MUTANTS.mkdir(parents=True, exist_ok=True)
     (MUTANTS / f"{name}.cpp").write_text(source.replace(right, wrong))
-    said = run(program(f"mutant_{name}"), "brief_faults", 0, 500, succeeds=False)
+    said = run(program(f"mutant_{name}"), scenario, 0, 500, succeeds=False)
     assert re.search(complaint, said), said
 
 
@@ -95,7 +121,7 @@ def test_many_simulated_islands_commit_rounds(count):
     assert f"{count} islands" in run(program("simulate"), "scale", count)
 
 
-@pytest.mark.parametrize("name", ["plan_test", "codec_test", "membership_test"])
+@pytest.mark.parametrize("name", ["plan_test", "codec_test", "membership_test", "stream_test"])
 def test_a_part_of_the_core(name):
     run(program(name))
 

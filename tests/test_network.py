@@ -11,31 +11,14 @@ import torch.distributed as dist
 from tests.support import layouts, reference, toy
 from tests.support.cluster import RankError, eventually, free_port, together
 from tests.support.script import Script
-from tests.support.story import BALLAST, HEARTBEAT, check
+from tests.support.sites import TOKEN, Sites, train, until_together
+from tests.support.story import BALLAST, check
 from zeroband_ext.dropin import job
-
-TOKEN = "correct horse battery staple"
 
 
 @pytest.fixture
 def site(cluster, network):
-    cluster.settings |= {
-        "coordinator": "10.77.0.1:29700",
-        "token": TOKEN,
-        "codec": "int8",
-        "heartbeat_timeout": HEARTBEAT,
-    }
-
-    def start(name, number, ranks=1, **settings):
-        return cluster.island(name, ranks, namespaces=[network.host(number)], **settings)
-
-    return start
-
-
-def train(islands, layout=layouts.plain, rounds=2):
-    together(islands, Script.join, layout, ballast=BALLAST)
-    together(islands, Script.rounds, rounds)
-    check(islands, ["".join(island.name for island in islands)] * rounds)
+    return Sites(cluster, network)
 
 
 def test_ipv6(site):
@@ -157,19 +140,26 @@ def test_two_islands_that_cannot_reach_each_other_do_not_stall_the_run(site, net
     train([site("a", 1, min_islands=3), site("b", 2), site("c", 3)])
 
 
-def test_a_link_that_connects_but_carries_nothing_does_not_stall_the_run(site, network):
+def test_a_link_that_connects_but_carries_nothing_gives_way_to_a_relay(site, network):
     network.split([2], [3], longest_packet=1400)
-    train([site("a", 1, min_islands=3), site("b", 2), site("c", 3)], rounds=1)
+    site.coordinator()
+    islands = [site("b", 2), site("c", 3)]
+    together(islands, Script.join, ballast=BALLAST)
+    until_together(islands, "b", "c")
+    assert check(islands)[-1] == "bc"
 
 
-def test_with_no_third_island_such_a_link_costs_only_the_newer(site, network):
+@pytest.mark.waiting
+def test_with_no_relay_such_a_link_costs_only_the_newer(site, network):
     site("host", 1, min_islands=1).do(Script.status)
     a, b = site("a", 2), site("b", 3, round_timeout=8)
     train([a, b], rounds=1)
+    network.firewall(1)
     network.split([2], [3], longest_packet=1400)
     stranded = b.start(Script.rounds)
     a.do(Script.rounds)
     check([a], ["ab", "a"])
+    a.await_log(r"b is left out until it has a link to a \(10.77.0.2:\d+\)")
     with pytest.raises(RankError, match="gave up after ZEROBAND_ROUND_TIMEOUT"):
         stranded.result()
 
@@ -181,6 +171,8 @@ def test_an_address_that_cannot_be_reached_is_named(site, cluster, network):
     together([host, a], Script.status)
     a.do(Script.join, ballast=BALLAST)
     b = site("b", 3, round_timeout=3)
+    b.do(Script.status)
+    network.firewall(1)  # It goes on coordinating, and takes no connection to relay.
     with pytest.raises(RankError, match=r"a link to a \(10.77.0.2:\d+\)"):
         b.do(Script.join, seed=1, ballast=BALLAST)
     a.do(Script.rounds)

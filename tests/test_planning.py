@@ -2,7 +2,10 @@
 
 import json
 import math
+import struct
+import zlib
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -75,7 +78,38 @@ def test_the_header_of_format_version_2():
         **{"fragment": 0, "gap": 30, "seconds": 2.5, "overlap": 1},
         **{"codec_up": 3, "codec_down": 2, "lr": 0.5, "momentum": 0.75},
     }
-    assert torch.equal(record.encode(saved), header)
+    assert (saved.peak, saved.loaded, saved.run) == (0, 0, 0)
+    assert record.checksums_in(header) == (0, 0, 0)
+
+
+def _header_of_format_3():
+    numbers = [3, 0x5A45524F42414E45, 0, 1, -2, 3, 1001, 5, 6, 2, 1, 9, 8, 30, 0, 0, 0, 1, 8]
+    plan = [0, 30, 0x4004000000000000, 1, 3, 2, 0x3FE0000000000000, 0x3FE8000000000000]
+    numbers += [0] * (82 - len(numbers)) + plan + [-7, 11, 0x3FD0000000000000, 99 << 32 | 4, 0]
+    numbers.append(1 + zlib.crc32(struct.pack("<95q", *numbers)))
+    numbers[2], numbers[94] = 77, 13
+    return torch.tensor(numbers)
+
+
+def test_the_header_of_format_version_3():
+    saved = record.decode(header := _header_of_format_3())
+    assert (saved.round, saved.plan.lr, saved.peak, saved.loaded, saved.run) == (
+        1001,
+        0.5,
+        0.25,
+        4,
+        99,
+    )
+    assert (checksums := record.checksums_in(header)) == (2**64 - 7, 11, 13)
+    assert torch.equal(record.encode(saved, 77, checksums), header)
+
+
+@given(st.sampled_from([*range(3, 94), 95]), st.integers(0, 62))
+def test_a_flipped_bit_in_a_header_is_found(position, bit):
+    header = _header_of_format_3()
+    header[position] ^= 1 << bit
+    with pytest.raises(record.DamageError):
+        record.decode(header)
 
 
 def test_the_header_of_format_version_1():

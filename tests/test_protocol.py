@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from tests.support import proxy, toy
-from tests.support.cluster import RankError, together
+from tests.support.cluster import RankError, eventually, together
+from tests.support.proxy import VERSION
 from tests.support.script import Script
 from tests.support.story import BALLAST, check
 from zeroband_ext import _core, global_group
 
-VERSION = 3
 RELEASED_PREAMBLE = b"ZBND\x01\x00\x00\x00"
 
 
@@ -64,11 +64,40 @@ def test_a_run_of_mixed_versions_commits(cluster):
         together(islands, Script.rounds, 2)
         check(islands, ["ab"] * 2)
         status = json.loads(
-            _core.request_status(between.address, "", _core.Access([], "", False), 30)
+            _core.request_status(
+                between.address, "", _core.Access([], "", False, _core.HttpProxy("", "", [])), 30
+            )
         )
     assert status["protocol"] == VERSION
     assert all(between.seen[each] for each in ("hello", "report", "view", "outcome", proxy.ROUND))
     assert not any(island.warnings for island in islands)
+
+
+class Notes(proxy.Proxy):
+    def __init__(self, target):
+        self.seen = []
+        super().__init__(target)
+
+    def on_frame(self, purpose, kind, fields, payload, send):
+        if kind == proxy.MESSAGE:
+            self.seen.append(json.loads(payload).get("report", {}).get("operation", {}).get("note"))
+        send(proxy.frame(kind, payload, fields))
+
+
+def test_a_note_crosses_once_however_long_its_round_waits(cluster):
+    """It has a digest of each tensor, and repeating that would fill a slow link."""
+    with contextlib.closing(Notes(cluster.address)) as between:
+        a, b = islands = proxy.islands_through(between, cluster, heartbeat_timeout=2)
+        together(islands, Script.join)
+        together(islands, Script.rounds)
+        between.seen.clear()
+        pending = b.start(Script.rounds)
+        eventually(lambda: len([*filter(None, between.seen)]) > 2, "several reports")
+        a.do(Script.rounds)
+        pending.result()
+        check(islands, ["ab"] * 2)
+    first, *repeats = filter(None, between.seen)
+    assert "digests" in first and set(repeats) == {"="}
 
 
 UPGRADE = "it speaks protocol version 1 .* save a checkpoint, upgrade zeroband-ext at every site"
@@ -80,7 +109,7 @@ def test_an_island_of_the_first_release_is_refused_with_what_to_do(cluster):
     with socket.create_connection((host, int(port)), timeout=30) as connection:
         connection.sendall(RELEASED_PREAMBLE)
         # That release reads the version from the same place, and names it in its own error.
-        assert connection.makefile("rb").read() == b"ZBND\x03\x00\x00\x00"
+        assert connection.makefile("rb").read() == b"ZBND\x04\x00\x00\x00"
     a.await_log(f"WARNING: an island was refused: {UPGRADE}")
 
 

@@ -15,7 +15,7 @@ from zeroband_ext._training import record, signals
 
 
 def _signal_at_every_line(script, steps):
-    """Returns what a SIGTERM handler sees each time: the weights and their outer state."""
+    """Returns what a signal handler sees each time: the weights and their outer state."""
     seen, weight = [], script.model.head.weight
 
     def save(*_):
@@ -28,10 +28,10 @@ def _signal_at_every_line(script, steps):
     def trace(frame, event, _):
         if not frame.f_code.co_filename.endswith("_training/diloco.py"):
             return None
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGUSR1)
         return trace
 
-    signal.signal(signal.SIGTERM, save)
+    signal.signal(signal.SIGUSR1, save)
     sys.settrace(trace)
     try:
         for _ in range(steps):

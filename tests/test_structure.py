@@ -277,7 +277,8 @@ def test_guests_stay_local_and_are_let_go(cluster, guest, ranks, first):
     assert_all(together(cluster.islands("ab", ranks), train), linear.after(3))
 
 
-def test_a_probe_that_one_island_has_from_the_start_does_not_split_the_run(cluster):
+@pytest.mark.parametrize("first", "ab")
+def test_a_probe_that_one_island_has_from_the_start_does_not_split_the_run(cluster, first):
     def train(script):
         model = linear.Model()
         optimizer = linear.sgd(model.parameters())
@@ -290,7 +291,10 @@ def test_a_probe_that_one_island_has_from_the_start_does_not_split_the_run(clust
             probe_on_one_island(script, model, [])
         return linear.weights_of(model)
 
-    assert_all(together(cluster.islands("ab"), train), linear.after(2))
+    early, late = sorted(cluster.islands("ab"), key=lambda island: island.name != first)
+    pending = early.start(train)
+    early.await_log("waiting for more islands")  # It has made its offer.
+    assert_all([late.do(train), pending.result()], linear.after(2))
 
 
 def test_a_lasting_bare_tensor_with_its_own_optimizer_is_shared(cluster):

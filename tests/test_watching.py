@@ -51,6 +51,7 @@ def test_status_shows_the_islands_and_why_one_went(cluster, run):
         ("a", 1, "training"),
     ]
     assert all(i["pseudo_gradient_norm"] > 0 < i["seconds_waiting"] for i in found["islands"])
+    assert [(r["islands"], r["kind"]) for r in found["routes"]] == [([MARKUP, "a"], "direct")]
     status, table = finish(cluster.command("status", found["islands"][0]["address"]))
     assert status == 0 and "run default: round 3, step 9" in table and MARKUP in table
     assert "c lost its connection" in table and TOKEN not in table
@@ -145,6 +146,7 @@ def test_doctors_at_two_sites_measure_and_advise(cluster):
         assert status == 0, output
         for line in ("layer for this torch is built", "same token", "round trip", "Mbit/s"):
             assert line in output
+        assert "between a and b: direct" in output
         assert "other sites reach this one" in output and "Set ZEROBAND_SYNC_EVERY=" in output
 
 

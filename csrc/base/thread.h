@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <cfenv>
 #include <csignal>
 #include <string>
 
@@ -15,6 +16,7 @@ inline void set_up_thread(const std::string& name) {
   for (const int number : {SIGINT, SIGTERM, SIGPIPE}) sigaddset(&signals, number);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   pthread_setname_np(pthread_self(), name.c_str());
+  std::fesetenv(FE_DFL_ENV);  // Not the script's: see arithmetic.h.
 }
 
 }  // namespace zeroband

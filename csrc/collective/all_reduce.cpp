@@ -78,6 +78,8 @@ std::vector<Buffer> AllReduce::results() const {
 
 void AllReduce::start() {
   for (size_t chunk = 0; chunk < progress_.size(); ++chunk) prepare(chunk);
+  divide_windows();
+  for (auto& [link, outbound] : outbound_) widen_window(outbound);
   if (progress_.empty()) on_complete_({});
 }
 
@@ -106,21 +108,51 @@ void AllReduce::prepare(size_t chunk) {
   } else {
     used_.insert(destination(chunk));
   }
+  if (sends(chunk)) outbound_[destination(chunk)].held_back.push_back(chunk);
   if (progress.inputs_missing == 0) on_inputs(chunk);
+}
+
+void AllReduce::on_inputs(size_t chunk) {
+  Progress& progress = progress_[chunk];
+  progress.to_send = sends(chunk);
+  if (progress.in_window) queue_contribution(chunk);
+  if (sums(chunk) && progress.contributions_missing == 0) queue_sum(chunk);
+}
+
+// An owner's room is divided among the other islands, their ranks, and each rank's links to it.
+void AllReduce::divide_windows() {
+  std::map<Id, size_t> links;  // From this whole island, if its ranks have as many as this one.
+  for (const auto& [link, outbound] : outbound_) {
+    links[link.island] += attempt_.participants[attempt_.self].ranks;
+  }
+  for (auto& [link, outbound] : outbound_) {
+    const auto owner = std::ranges::find(attempt_.participants, link.island, &Participant::island);
+    const size_t room = kMaxUnsummedBytes / (attempt_.participants.size() - 1);
+    outbound.window_bytes = std::clamp<size_t>(room * owner->ranks / links[link.island], 1, room);
+  }
+}
+
+// Every island takes its chunks in order, so the first unfinished one is in all of their windows.
+void AllReduce::widen_window(Outbound& outbound) {
+  while (!outbound.held_back.empty() && outbound.unanswered_bytes < outbound.window_bytes) {
+    const size_t chunk = outbound.held_back.front();
+    outbound.held_back.pop_front();
+    Progress& progress = progress_[chunk];
+    progress.in_window = true;
+    if (!progress.done) {
+      outbound.unanswered_bytes += reduction_->max_bytes(chunk, FrameType::contribution);
+    }
+    if (progress.to_send) queue_contribution(chunk);
+  }
 }
 
 // A contribution takes its place in the link's queue before it is encoded. So contributions go
 // ahead of results, and by the time they are through, the results are ready to follow.
-void AllReduce::on_inputs(size_t chunk) {
-  Progress& progress = progress_[chunk];
-  if (attempt_.participants.size() == 2 || !sums(chunk)) {
-    const LinkKey to = destination(chunk);
-    progress.to_send = true;
-    context_.transport.send(to, [this, chunk] { return take_contribution(chunk); });
-    outbound_[to].waiting.push_back(chunk);
-    encode_ahead(outbound_[to]);
-  }
-  if (sums(chunk) && progress.contributions_missing == 0) queue_sum(chunk);
+void AllReduce::queue_contribution(size_t chunk) {
+  const LinkKey to = destination(chunk);
+  context_.transport.send(to, [this, chunk] { return take_contribution(chunk); });
+  outbound_[to].waiting.push_back(chunk);
+  encode_ahead(outbound_[to]);
 }
 
 void AllReduce::encode_ahead(Outbound& outbound) {
@@ -213,13 +245,26 @@ void AllReduce::deliver(size_t chunk, size_t length) {
     for (const uint32_t rank : reduction_->replicas(chunk)) {
       if (rank != context_.rank) send_result(sibling(rank), chunk);
     }
+  } else if (reduction_->inspects()) {
+    return tasks_.run(
+        reduction_->plain_bytes(chunk), [this, chunk] { return reduction_->inspect(chunk); },
+        [this, &progress](Summary summary) {
+          progress.summary = summary;
+          count_chunk();
+        });
   }
+  if (progress.in_window) {
+    Outbound& outbound = outbound_[destination(chunk)];
+    outbound.unanswered_bytes -= reduction_->max_bytes(chunk, FrameType::contribution);
+    widen_window(outbound);
+  }
+  count_chunk();
+}
+
+void AllReduce::count_chunk() {
   if (--missing_ > 0) return;
   Summary total;
-  for (const Progress& each : progress_) {
-    total.digest += each.summary.digest;
-    total.squares += each.summary.squares;
-  }
+  for (const Progress& each : progress_) total += each.summary;
   on_complete_(total);
 }
 

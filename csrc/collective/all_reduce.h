@@ -7,6 +7,8 @@
 // Inputs are only ever read, so an attempt can be dropped at any point.
 //
 // Encoding and summing are tasks for the executor. Only a window of them is ahead of the links.
+// An island also sends only so far ahead of the results, which bounds what an owner must keep
+// while it waits for the slowest island.
 #pragma once
 
 #include <deque>
@@ -40,6 +42,9 @@ struct Attempt {
 
 class AllReduce {
  public:
+  // The most that an island is sent for each of its ranks, for chunks that it has yet to sum.
+  static constexpr size_t kMaxUnsummedBytes = size_t{128} << 20;
+
   // on_complete runs once this rank has every result. Others may still need its frames then.
   AllReduce(RankContext context, std::shared_ptr<const Reduction> reduction, Attempt attempt,
             std::function<void(Summary)> on_complete);
@@ -69,13 +74,17 @@ class AllReduce {
     Encoding encoding = Encoding::not_begun;
     Buffer own;
     Summary summary;
-    bool to_send = false;  // `own` is still needed for a frame,
-    bool to_sum = false;   // or for a sum that has a place in the window.
-    Buffer result;         // Room for it at first, and then cut to its length.
+    bool to_send = false;    // `own` is still needed for a frame,
+    bool to_sum = false;     // or for a sum that has a place in the window.
+    Buffer result;           // Room for it at first, and then cut to its length.
+    bool in_window = false;  // Its contribution may go to the owner.
     bool done = false;
   };
   // The contributions that one link is to carry.
   struct Outbound {
+    std::deque<size_t> held_back;  // In order, until the results of earlier ones have come.
+    size_t unanswered_bytes = 0;   // Of those in the window whose results have not come.
+    size_t window_bytes = 0;
     std::deque<size_t> waiting;
     size_t ahead = 0;  // Being encoded, or encoded and not sent.
   };
@@ -87,6 +96,9 @@ class AllReduce {
   [[nodiscard]] bool direct() const { return attempt_.participants.size() <= 2; }
   [[nodiscard]] size_t owner(size_t chunk) const;
   [[nodiscard]] bool sums(size_t chunk) const { return direct() || owner(chunk) == attempt_.self; }
+  [[nodiscard]] bool sends(size_t chunk) const {
+    return attempt_.participants.size() == 2 || !sums(chunk);
+  }
   [[nodiscard]] LinkKey holder_in(size_t chunk, size_t participant) const;
   [[nodiscard]] LinkKey sibling(uint32_t rank) const;
   [[nodiscard]] LinkKey destination(size_t chunk) const;
@@ -96,6 +108,9 @@ class AllReduce {
 
   void prepare(size_t chunk);
   void on_inputs(size_t chunk);
+  void divide_windows();
+  void widen_window(Outbound& outbound);
+  void queue_contribution(size_t chunk);
   void encode_ahead(Outbound& outbound);
   void encode(size_t chunk);
   std::optional<Frame> take_contribution(size_t chunk);
@@ -104,6 +119,7 @@ class AllReduce {
   void sum(size_t chunk);
   void send_result(const LinkKey& to, size_t chunk);
   void deliver(size_t chunk, size_t length);
+  void count_chunk();
 
   RankContext context_;
   std::shared_ptr<const Reduction> reduction_;

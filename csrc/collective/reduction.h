@@ -23,6 +23,16 @@ struct Contribution {
 struct Summary {
   Id digest = 0;
   double squares = 0;
+  Id own_digest = 0;  // Also covers the chunks of which another replica is the holder.
+  Id imbalance = 0;   // Those of a chunk's replicas add up to 0 if they are equal.
+
+  Summary& operator+=(const Summary& other) {
+    digest += other.digest;
+    squares += other.squares;
+    own_digest += other.own_digest;
+    imbalance += other.imbalance;
+    return *this;
+  }
 };
 
 // A chunk is named by its index among those that this rank has. No method changes anything, so
@@ -49,6 +59,9 @@ class Reduction {
 
   [[nodiscard]] virtual std::pair<Buffer, Summary> encode(size_t chunk,
                                                           std::span<const Buffer> inputs) const = 0;
+  // What a replica that is not the chunk's holder learns in place of encoding it.
+  [[nodiscard]] virtual bool inspects() const { return false; }
+  [[nodiscard]] virtual Summary inspect(size_t /*chunk*/) const { return {}; }
   // Sums in the order given. Returns the length of the encoded result.
   virtual size_t combine(size_t chunk, std::span<const Contribution> contributions,
                          std::byte* out) const = 0;

@@ -12,6 +12,15 @@ constexpr size_t kMaxPartBytes = 64 * kChunkValues;
 
 }  // namespace
 
+GradientMean::GradientMean(std::shared_ptr<const LocalModel> model) : Mode(std::move(model)) {
+  const std::vector<uint32_t>& numbers = this->model()->offer.twins;
+  const uint32_t own = this->model()->rank;
+  for (uint32_t rank = 0; rank < numbers.size(); ++rank) {
+    if (numbers[rank] == numbers.at(own)) twins_.push_back(rank);
+  }
+  if (twins_.empty()) twins_ = {own};
+}
+
 double GradientMean::read(const Segment& segment, const ShardArray& given, float scale,
                           std::span<float> out) const {
   return pseudo_gradient(nullptr, given.at(segment), given.dtype, scale, out);
@@ -34,31 +43,46 @@ void GradientMean::apply(const Update& update, const ShardArrays& out) {
 }
 
 std::optional<Buffer> GradientMean::complete() {
+  if (snapshot_) return snapshot_;
   size_t size = 0;
   for (const auto& [id, part] : parts_) size += part.size();
   snapshot_ = Buffer::allocate(size);
-  std::byte* next = snapshot_->data();
-  for (const auto& [id, part] : std::exchange(parts_, {})) {
-    next = std::ranges::copy(part.bytes(), next).out;
+  // Each part goes as soon as it is copied, so that the snapshot is never held twice.
+  for (std::byte* next = snapshot_->data(); !parts_.empty(); parts_.erase(parts_.begin())) {
+    next = std::ranges::copy(parts_.begin()->second.bytes(), next).out;
   }
   return snapshot_;
+}
+
+Buffer GradientMean::part_for(const Tiling& tiling, const Chunk& chunk) const {
+  const Buffer& whole = snapshot_.value();
+  const auto index = static_cast<size_t>(&chunk - tiling.chunks().data());
+  const size_t begin = whole.size() * index / tiling.chunks().size();
+  const size_t end = whole.size() * (index + 1) / tiling.chunks().size();
+  return whole.slice(begin, end - begin);
 }
 
 std::optional<Donation> GradientMean::donate(const Tiling& tiling, const Chunk& chunk, Id /*have*/,
                                              Id committed, BufferPool& /*pool*/) {
   if (!snapshot_) return std::nullopt;
-  const auto index = static_cast<size_t>(&chunk - tiling.chunks().data());
-  const size_t begin = snapshot_->size() * index / tiling.chunks().size();
-  const size_t end = snapshot_->size() * (index + 1) / tiling.chunks().size();
-  return Donation{FrameType::state, committed, snapshot_->slice(begin, end - begin)};
+  return Donation{FrameType::state, committed, part_for(tiling, chunk)};
+}
+
+std::optional<Buffer> GradientMean::pass_on(const Tiling& tiling, const Chunk& chunk,
+                                            BufferPool& /*pool*/) {
+  if (tiling.id() == parts_tiling_ && !snapshot_) return parts_.at(chunk.id);
+  complete();  // Only a complete download is asked for the chunks of another tiling.
+  return part_for(tiling, chunk);
 }
 
 bool GradientMean::fits(const Chunk& /*chunk*/, FrameType type, size_t length) const {
   return type == FrameType::state && length <= kMaxPartBytes;
 }
 
-void GradientMean::take(const Tiling& /*tiling*/, const Chunk& chunk, const Donation& donation,
+void GradientMean::take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
                         bool /*first*/) {
+  snapshot_.reset();
+  parts_tiling_ = tiling.id();
   parts_[chunk.id] = donation.bytes;
 }
 

@@ -2,6 +2,7 @@
 //
 // The state is the script's weights and optimizer. A donor's training thread packs them into a
 // snapshot while it waits in a round, and that is cut evenly over the chunks, rank to rank.
+// Twins, which are ranks with equal snapshots, each fetch a part of theirs and pass it on.
 #pragma once
 
 #include "diloco/mode.h"
@@ -10,7 +11,7 @@ namespace zeroband {
 
 class GradientMean final : public Mode {
  public:
-  using Mode::Mode;
+  explicit GradientMean(std::shared_ptr<const LocalModel> model);
 
   [[nodiscard]] double read(const Segment& segment, const ShardArray& given, float scale,
                             std::span<float> out) const override;
@@ -25,22 +26,24 @@ class GradientMean final : public Mode {
   [[nodiscard]] bool lacks_snapshot() const override { return !snapshot_; }
   void provide_snapshot(const Buffer& snapshot) override { snapshot_ = snapshot; }
 
-  [[nodiscard]] uint32_t transfer_rank(const Tiling& /*tiling*/, const Chunk& /*chunk*/,
+  [[nodiscard]] uint32_t transfer_rank(const Tiling& /*tiling*/, const Chunk& chunk,
                                        Id /*layout*/) const override {
-    return model()->rank;
+    return twins_[chunk.id % twins_.size()];
   }
   std::optional<Donation> donate(const Tiling& tiling, const Chunk& chunk, Id have, Id committed,
                                  BufferPool& pool) override;
-  std::optional<Buffer> pass_on(const Tiling& /*tiling*/, const Chunk& /*chunk*/,
-                                BufferPool& /*pool*/) override {
-    return std::nullopt;
-  }
+  std::optional<Buffer> pass_on(const Tiling& tiling, const Chunk& chunk,
+                                BufferPool& pool) override;
   [[nodiscard]] bool fits(const Chunk& chunk, FrameType type, size_t length) const override;
   void take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
             bool first) override;
 
  private:
+  [[nodiscard]] Buffer part_for(const Tiling& tiling, const Chunk& chunk) const;
+
+  std::vector<uint32_t> twins_;  // This rank's, and itself.
   std::optional<Buffer> snapshot_;
+  Id parts_tiling_ = 0;
   std::map<uint32_t, Buffer> parts_;  // Of a snapshot that is being fetched, by chunk.
 };
 

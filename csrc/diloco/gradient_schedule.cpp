@@ -52,6 +52,12 @@ Effect GradientSchedule::finish(const Outcome& outcome, bool adopted) {
   return outcome.has_weight() ? Effect::apply : Effect::none;
 }
 
+void GradientSchedule::abandon() {
+  in_flight_.reset();
+  version_.revising = false;
+  send_fragment();
+}
+
 // A newcomer to a live run has been through a round, and applies its mean with the rest.
 Effect GradientSchedule::on_join(const Outcome& outcome, bool adopted, bool /*keeps_steps*/) {
   version_ = outcome.state;

@@ -23,7 +23,6 @@ class GradientSchedule final : public Schedule {
 
   [[nodiscard]] uint64_t unshared_steps() const override { return 0; }
   [[nodiscard]] bool delayed() const { return version_.plan.overlap > 0; }
-  [[nodiscard]] bool joined() const { return joined_; }
   // A round has ended in this turn.
   [[nodiscard]] bool landed() const { return landed_; }
   // Comparing weights reads all of them, so only some rounds do.
@@ -33,6 +32,8 @@ class GradientSchedule final : public Schedule {
   Operation begin(bool at_end, bool revises);
   Effect finish(const Outcome& outcome, bool adopted) override;
   Effect on_join(const Outcome& outcome, bool adopted, bool keeps_steps) override;
+  // The step is lost instead: its gradients are not applied.
+  void abandon() override;
 
  private:
   bool opens_step_ = false;

@@ -23,6 +23,13 @@ class Mode : public RunState {
                                     std::span<float> out) const = 0;
   // Of what must be equal on all islands when a round begins.
   [[nodiscard]] virtual Id digest_of(const Segment& /*segment*/) const { return 0; }
+  // A state that the core holds is sealed: its digests are noted whenever it rightly changes, so
+  // that one island alone can tell when it has changed in any other way.
+  [[nodiscard]] virtual bool is_sealed() const { return false; }
+  // Takes the values as they are for this version, unless they have been sealed as that already.
+  virtual void seal_as(Id /*version*/) {}
+  // What the digests of the fragment's segments on this rank should add up to.
+  [[nodiscard]] virtual Id seal_of(uint32_t /*fragment*/) const { return 0; }
   // Takes in a committed update, and writes what the script needs of it to `out`, if there is any.
   virtual void apply(const Update& update, const ShardArrays& out) = 0;
 

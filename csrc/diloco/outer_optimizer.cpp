@@ -1,10 +1,24 @@
 #include "diloco/outer_optimizer.h"
 
+#include <utility>
+
+#include "base/arithmetic.h"
+
 namespace zeroband {
 namespace {
 
 // A chunk travels as its anchor, then its momentum.
 size_t state_bytes(const Chunk& chunk) { return 2 * chunk.count * sizeof(float); }
+
+// Factors are odd, so that no difference is multiplied away.
+constexpr Id kMomentumFactor = mix(0, 3) | 1;
+
+// Keeps two parameters that have changed places from having the same digest.
+Id factor_of(const Shard& shard) { return mix(1, shard.parameter) | 1; }
+
+uint32_t fragment_of(const LocalModel& model, const Shard& shard) {
+  return model.offer.model.parameters[shard.parameter].fragment;
+}
 
 }  // namespace
 
@@ -19,27 +33,76 @@ double OuterOptimizer::read(const Segment& segment, const ShardArray& given, flo
                          given.dtype, scale, out);
 }
 
-Id OuterOptimizer::digest_of(const Segment& segment) const {
+Id OuterOptimizer::checksum_of(const Segment& segment) const {
   const size_t at = model()->offset_of(segment);
-  const uint32_t parameter = model()->shards[segment.shard].parameter;
-  return digest(anchor_.floats().subspan(at, segment.count),
-                mix(1, parameter) + segment.in_parameter) +
-         digest(momentum_.floats().subspan(at, segment.count),
-                mix(2, parameter) + segment.in_parameter);
+  return digest(anchor_.floats().subspan(at, segment.count), mix(0, 1) + segment.in_parameter) +
+         (kMomentumFactor *
+          digest(momentum_.floats().subspan(at, segment.count), mix(0, 2) + segment.in_parameter));
+}
+
+Id OuterOptimizer::digest_of(const Segment& segment) const {
+  return factor_of(model()->shards[segment.shard]) * checksum_of(segment);
+}
+
+std::vector<Id> OuterOptimizer::checksums() const {
+  std::vector<Id> sums(model()->shards.size());
+  for (uint32_t index = 0; index < sums.size(); ++index) {
+    const Shard& shard = model()->shards[index];
+    const auto volume = static_cast<size_t>(shard.box.volume());
+    if (volume == 0) continue;
+    const auto& shape = model()->offer.model.parameters[shard.parameter].shape;
+    for (Segment segment : segments_of(shard.box, 0, volume, shard.box, shape)) {
+      segment.shard = index;
+      sums[index] += checksum_of(segment);
+    }
+  }
+  return sums;
+}
+
+void OuterOptimizer::seal() {
+  const std::scoped_lock lock(mutex_);
+  seals_ = checksums();
+  sealed_as_.reset();
+}
+
+void OuterOptimizer::seal_as(Id version) {
+  const std::scoped_lock lock(mutex_);
+  if (seals_.empty() || sealed_as_.value_or(version) != version) seals_ = checksums();
+  sealed_as_ = version;
+}
+
+std::vector<Id> OuterOptimizer::seals() const {
+  const std::scoped_lock lock(mutex_);
+  return seals_;
+}
+
+Id OuterOptimizer::seal_of(uint32_t fragment) const {
+  const std::scoped_lock lock(mutex_);
+  Id sum = 0;
+  for (size_t index = 0; index < seals_.size(); ++index) {
+    const Shard& shard = model()->shards[index];
+    if (fragment_of(*model(), shard) == fragment) sum += factor_of(shard) * seals_[index];
+  }
+  return sum;
 }
 
 void OuterOptimizer::apply(const Update& update, const ShardArrays& out) {
   const std::scoped_lock lock(mutex_);
+  const DefaultArithmetic arithmetic;
   const RoundPlan& plan = update.plan;
+  for (size_t index = 0; index < seals_.size() && !update.chunks.empty(); ++index) {
+    if (fragment_of(*model(), model()->shards[index]) == plan.fragment) seals_[index] = 0;
+  }
   for (size_t i = 0; i < update.chunks.size(); ++i) {
     step(*update.tiling, update.chunks[i],
-         {&codec_of(plan.codec_down), {plan.lr, plan.momentum}, update.results[i].data()}, out);
+         {&codec_of(plan.codec_down), {plan.lr, plan.momentum}, update.results[i].data()}, out,
+         seals_);
   }
-  version_ = update.to;
+  sealed_as_ = version_ = update.to;
 }
 
 void OuterOptimizer::step(const Tiling& tiling, const Chunk& chunk, LoggedStep step,
-                          const ShardArrays& out) {
+                          const ShardArrays& out, std::span<Id> seals) {
   for (const Piece& piece : chunk.pieces) {
     const std::span<float> mean = scratch_floats(piece.count);
     step.encoded += step.codec->decode(step.encoded, mean);
@@ -48,12 +111,14 @@ void OuterOptimizer::step(const Tiling& tiling, const Chunk& chunk, LoggedStep s
       const size_t at = model()->offset_of(segment);
       outer_step(weights.at(segment), weights.dtype, &anchor_.floats()[at], &momentum_.floats()[at],
                  mean.subspan(segment.in_piece, segment.count), step.rates);
+      if (!seals.empty()) seals[segment.shard] += checksum_of(segment);
     }
   }
 }
 
 void OuterOptimizer::start_at(Id version) {
   log_.clear();
+  seal_as(version);
   const std::scoped_lock lock(mutex_);
   version_ = version;
 }
@@ -106,6 +171,13 @@ std::optional<Buffer> OuterOptimizer::pass_on(const Tiling& tiling, const Chunk&
   return out;
 }
 
+double OuterOptimizer::bytes_per_round(const Chunk& chunk) const {
+  const Policy& policy = model()->offer.policy;
+  const size_t update =
+      sizeof(UpdateHeader) + max_encoded_bytes(chunk, codec_of(policy.codec_down));
+  return static_cast<double>(update) / std::max(policy.fragments, 1U);
+}
+
 bool OuterOptimizer::fits(const Chunk& chunk, FrameType type, size_t length) const {
   return type == FrameType::state ? length == state_bytes(chunk)
                                   : type == FrameType::updates && length <= state_bytes(chunk);
@@ -127,7 +199,7 @@ void OuterOptimizer::take(const Tiling& tiling, const Chunk& chunk, const Donati
       std::copy_n(&base_->momentum_.floats()[at], count, &momentum_.floats()[at]);
     });
   }
-  for (const LoggedStep& logged : steps) step(tiling, chunk, logged, {});
+  for (const LoggedStep& logged : steps) step(tiling, chunk, logged, {}, {});
 }
 
 }  // namespace zeroband

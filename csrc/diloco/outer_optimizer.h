@@ -20,6 +20,14 @@ class OuterOptimizer final : public Mode {
   [[nodiscard]] double read(const Segment& segment, const ShardArray& given, float scale,
                             std::span<float> out) const override;
   [[nodiscard]] Id digest_of(const Segment& segment) const override;
+  [[nodiscard]] bool is_sealed() const override { return true; }
+  void seal_as(Id version) override;
+  [[nodiscard]] Id seal_of(uint32_t fragment) const override;
+  // Takes the values as they are, after the script's side has written them, for the next seal_as().
+  void seal();
+  // For each shard; none until it is sealed. Those of a parameter's shards add up to one value,
+  // however it is cut and wherever it stands in the model.
+  [[nodiscard]] std::vector<Id> seals() const;
   // Takes the outer step, and writes the new anchor to `out`.
   void apply(const Update& update, const ShardArrays& out) override;
 
@@ -37,12 +45,18 @@ class OuterOptimizer final : public Mode {
                                  BufferPool& pool) override;
   std::optional<Buffer> pass_on(const Tiling& tiling, const Chunk& chunk,
                                 BufferPool& pool) override;
+  [[nodiscard]] double bytes_per_round(const Chunk& chunk) const override;
   [[nodiscard]] bool fits(const Chunk& chunk, FrameType type, size_t length) const override;
   void take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
             bool first) override;
 
  private:
-  void step(const Tiling& tiling, const Chunk& chunk, LoggedStep step, const ShardArrays& out);
+  // Of the segment's anchor and momentum, and their places in the parameter.
+  [[nodiscard]] Id checksum_of(const Segment& segment) const;
+  [[nodiscard]] std::vector<Id> checksums() const;
+  // Adds the new values' checksums to `seals`, if there are any.
+  void step(const Tiling& tiling, const Chunk& chunk, LoggedStep step, const ShardArrays& out,
+            std::span<Id> seals);
   // Calls visit(position in the chunk, position in the arrays, count).
   template <class Visit>
   void for_each_segment(const Tiling& tiling, const Chunk& chunk, Visit visit) const;
@@ -51,8 +65,10 @@ class OuterOptimizer final : public Mode {
   Buffer momentum_;
   const OuterOptimizer* base_ = nullptr;  // While this state is being fetched: the island's own.
   UpdateLog log_;
-  std::mutex mutex_;  // The training thread steps while the data thread donates.
-  Id version_ = 0;    // Of the arrays. From a commit until apply(), the log is one round ahead.
+  mutable std::mutex mutex_;  // The training thread steps while the data thread donates.
+  Id version_ = 0;  // Of the arrays. From a commit until apply(), the log is one round ahead.
+  std::vector<Id> seals_;
+  std::optional<Id> sealed_as_;
 };
 
 }  // namespace zeroband

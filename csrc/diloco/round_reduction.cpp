@@ -30,7 +30,17 @@ std::pair<Buffer, Summary> RoundReduction::encode(size_t chunk,
     }
     if (scale_ != 0) length += codecs_.up.encode(values, encoded.data() + length);
   }
+  summary.own_digest = summary.digest;
+  summary.imbalance = (replicas(chunk).size() - 1) * summary.digest;
   return {encoded.slice(0, length), summary};
+}
+
+Summary RoundReduction::inspect(size_t chunk) const {
+  Id digest = 0;
+  for (const Piece& piece : chunks_[chunk].pieces) {
+    for (const Segment& segment : tiling_->segments(piece)) digest += mode_->digest_of(segment);
+  }
+  return {.own_digest = digest, .imbalance = -digest};
 }
 
 size_t RoundReduction::combine(size_t chunk, std::span<const Contribution> contributions,

@@ -39,6 +39,8 @@ class RoundReduction final : public Reduction {
   }
   [[nodiscard]] std::pair<Buffer, Summary> encode(size_t chunk,
                                                   std::span<const Buffer> inputs) const override;
+  [[nodiscard]] bool inspects() const override { return mode_->is_sealed(); }
+  [[nodiscard]] Summary inspect(size_t chunk) const override;
   size_t combine(size_t chunk, std::span<const Contribution> contributions,
                  std::byte* out) const override;
 

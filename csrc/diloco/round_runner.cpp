@@ -48,11 +48,18 @@ void RoundRunner::start(const Start& start, const View& view, const RoundInput& 
       start.weight == 0 ? 0.0F : static_cast<float>(start.scale), context_.pool);
   // What the script digested is gone once the island has adopted another state.
   const Id digest = output_.adopted ? 0 : input.digest;
-  reducer_.start(start, view, "", reduction_,
-                 [ballot = start.ballot, digest, on_done = std::move(on_done)](Summary summary) {
-                   const bool finite = std::isfinite(summary.squares);
-                   on_done({ballot, summary.digest + digest, finite ? summary.squares : 0, finite});
-                 });
+  const Id seal = mode_->seal_of(plan_.fragment);
+  reducer_.start(
+      start, view, "", reduction_,
+      [ballot = start.ballot, digest, seal, on_done = std::move(on_done)](Summary summary) {
+        const bool finite = std::isfinite(summary.squares);
+        on_done({.ballot = ballot,
+                 .digest = summary.digest + digest,
+                 .squares = finite ? summary.squares : 0,
+                 .finite = finite,
+                 .altered = summary.own_digest != seal,
+                 .imbalance = summary.imbalance});
+      });
 }
 
 void RoundRunner::fetch(const Fetch& fetch) {

@@ -71,6 +71,8 @@ void Schedule::restore(const std::optional<SavedSchedule>& saved) {
   version_.work = version.work;
   version_.step = version.step;
   version_.islands = version.islands;
+  version_.peak = version.peak;
+  version_.loaded = version.loaded;
   // The settings of this launch overrule the saved plan, apart from the pace that it has measured.
   version_.plan = plan_for(policy_, version.round);
   if (policy_.period_steps == 0) version_.plan.seconds = version.plan.seconds;
@@ -91,6 +93,11 @@ void Schedule::take_back_round() {
   sent_at -= std::min(sent_at, in_flight_->weight);
   counts_.round_at -= std::min(counts_.round_at, in_flight_->steps);
   in_flight_.reset();
+}
+
+void Schedule::abandon() {
+  take_back_round();
+  version_.revising = false;
 }
 
 void Schedule::set_state_id(Id id) {

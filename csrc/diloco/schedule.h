@@ -71,6 +71,7 @@ class Schedule {
   [[nodiscard]] const StateVersion& version() const { return version_; }
   [[nodiscard]] const StepCounts& counts() const { return counts_; }
   [[nodiscard]] bool in_flight() const { return in_flight_.has_value(); }
+  [[nodiscard]] bool joined() const { return joined_; }
   // The run's count of steps, with those that this island has taken since its last commit.
   [[nodiscard]] uint64_t global_step() const;
   // Steps that some fragment has not had in a committed round.
@@ -102,6 +103,9 @@ class Schedule {
   void restore(const std::optional<SavedSchedule>& saved);
   // A checkpoint's round in flight cannot be sent after all.
   void take_back_round();
+  // After SIGTERM has ended a wait. The steps of the round in flight go into the next, and a
+  // revision is left to the others.
+  virtual void abandon();
   // Whether the state to offer is already the final model.
   void mark_final(bool final) { version_.end = final ? total_ : 0; }
 

@@ -1,5 +1,7 @@
 #include "membership/address_book.h"
 
+#include "protocol/route.h"
+
 namespace zeroband {
 namespace {
 
@@ -40,8 +42,12 @@ void AddressBook::forget_long_dead(Time now) {
 }
 
 void AddressBook::restart() {
+  std::erase_if(entries_, [](const auto& each) {
+    return is_relayed(each.first) && each.second.connection == 0;
+  });
   for (auto& [address, entry] : entries_) {
     entry.probed = kNever;
+    entry.follower_since.reset();
     entry.rival_since.reset();
   }
 }
@@ -85,6 +91,7 @@ std::vector<AddressBook::OpenProbe> AddressBook::end_probes_begun_before(Time de
 std::optional<Time> AddressBook::on_answer(const std::string& address) {
   Entry& entry = entries_[address];
   entry.dead_since.reset();
+  entry.rejected = false;
   return std::exchange(entry.rival_since, std::nullopt);
 }
 
@@ -92,10 +99,26 @@ void AddressBook::note_rival(const std::string& address, Time since) {
   entries_[address].rival_since = since;
 }
 
-void AddressBook::on_no_answer(Time now, const std::string& address, bool dead) {
+Time AddressBook::note_follower(Time now, const std::string& address) {
+  std::optional<Time>& since = entries_[address].follower_since;
+  return since.emplace(since.value_or(now));
+}
+
+void AddressBook::on_no_answer(Time now, const std::string& address, ConnectionError error) {
+  if (is_relayed(address)) {  // The relay's own answers bring it back.
+    entries_.erase(address);
+    return;
+  }
   Entry& entry = entries_[address];
   entry.rival_since.reset();
-  if (dead) entry.dead_since = entry.dead_since.value_or(now);
+  entry.follower_since.reset();
+  entry.rejected = error == ConnectionError::rejected;
+  if (error != ConnectionError::unreachable) entry.dead_since = entry.dead_since.value_or(now);
+}
+
+size_t AddressBook::rejected_seeds() const {
+  return std::ranges::count_if(
+      entries_, [](const auto& each) { return each.second.seed && each.second.rejected; });
 }
 
 bool AddressBook::is_seed(const std::string& address) const {
@@ -111,7 +134,7 @@ bool AddressBook::may_be_alive(const std::string& address) const {
 std::vector<std::string> AddressBook::worth_sharing() const {
   std::vector<std::string> addresses;
   for (const auto& [address, entry] : entries_) {
-    if (entry.seed || !entry.dead_since) addresses.push_back(address);
+    if (entry.seed || (!entry.dead_since && !is_relayed(address))) addresses.push_back(address);
   }
   return addresses;
 }

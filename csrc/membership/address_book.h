@@ -33,9 +33,12 @@ class AddressBook {
   // A rival is a lower-ranked coordinator. This forgets one, and returns since when it was there.
   std::optional<Time> on_answer(const std::string& address);
   void note_rival(const std::string& address, Time since);
-  void on_no_answer(Time now, const std::string& address, bool dead);
+  // The island there follows a coordinator. Returns since when it has said so.
+  Time note_follower(Time now, const std::string& address);
+  void on_no_answer(Time now, const std::string& address, ConnectionError error);
 
   [[nodiscard]] bool is_seed(const std::string& address) const;
+  [[nodiscard]] size_t rejected_seeds() const;
   // It is known, and has not been found dead.
   [[nodiscard]] bool may_be_alive(const std::string& address) const;
   [[nodiscard]] std::vector<std::string> worth_sharing() const;
@@ -46,11 +49,13 @@ class AddressBook {
   struct Entry {
     bool seed = false;
     bool urgent = false;
+    bool rejected = false;
     Time learned{};
     Time probed = kNever;
     ConnectionId connection = 0;  // Of the probe that is open.
     std::optional<Time> dead_since;
     std::optional<Time> rival_since;
+    std::optional<Time> follower_since;
   };
 
   std::string own_address_;

@@ -51,6 +51,11 @@ void screen_profiles(Islands& islands, Screening& result) {
   });
 }
 
+bool includes(const Model& whole, const Model& part) {
+  const auto key = [](const Parameter& each) { return std::tie(each.name, each.shape); };
+  return std::ranges::includes(whole.parameters, part.parameters, {}, key, key);
+}
+
 // The island's offer is not the run's, and will not become so by waiting.
 void refuse_or_correct(IslandRecord* island, const Offer& run, const std::string& difference,
                        Screening& result) {
@@ -66,6 +71,68 @@ void refuse_or_correct(IslandRecord* island, const Offer& run, const std::string
   }
 }
 
+// Why an island may neither replace the run's state with its checkpoint nor give that up for it.
+Reason checkpoint_conflict(const IslandRecord& island, const StateVersion& run) {
+  const StateVersion& own = island.report().state;
+  const bool sound = own.id != 0;
+  if (sound && own.work > run.work) {
+    if (!island.offer->other_run) return {};
+    return {
+        "its checkpoint has more work than the run, but was saved under another ZEROBAND_RUN. If "
+        "the run was rolled back, start this island without the checkpoint; if not, restart the "
+        "run from it",
+        Cause::unrelated_history};
+  }
+  const bool not_fresh = run.work > 0 || run.loaded > island.offer->loaded;
+  if (own.work == 0 || own.history == run.history || (own.history == 0 && not_fresh)) return {};
+  if (!sound) {
+    return {
+        "its checkpoint is damaged, and the run does not continue that checkpoint's history; start "
+        "it from a sound checkpoint, or without one",
+        Cause::unrelated_history};
+  }
+  return {
+      "its checkpoint comes from a history unrelated to this run's; start it "
+      "without the checkpoint, or give it another ZEROBAND_RUN",
+      Cause::unrelated_history};
+}
+
+// The island's checkpoint may bring its own model: it is of the run's history, or has thawed more
+// layers than the run's fresh islands have.
+bool may_bring_model(const IslandRecord& island, const Offer& offer, const StateVersion& run) {
+  const StateVersion& own = island.report().state;
+  const bool related = own.history == run.history || includes(island.offer->model, offer.model);
+  return own.id != 0 && related && !island.offer->other_run;
+}
+
+bool offers_more(const IslandRecord* a, const IslandRecord* b) {
+  return std::pair(b->report().state.work, a->offered_at) <
+         std::pair(a->report().state.work, b->offered_at);
+}
+
+// Before any work, a tensor that only the earliest island has must not shut the others out. The
+// run starts without it, and that island adds it later if it belongs to the model.
+const IslandRecord* first_reference(const Islands& islands) {
+  const IslandRecord* reference = reference_of(islands, offers_more);
+  const auto is_fresh = [](const IslandRecord* island) {
+    return !island->report().live && island->report().state.work == 0;
+  };
+  if (!std::ranges::all_of(islands, is_fresh)) return reference;
+  for (const IslandRecord* other : islands) {
+    const Model& whole = reference->offer->model;
+    const Model& part = other->offer->model;
+    if (reference->offer->adaptable && part.generation == whole.generation &&
+        part.parameters.size() < whole.parameters.size() && includes(whole, part)) {
+      reference = other;
+    }
+  }
+  return reference;
+}
+
+bool asks_to_train(const IslandRecord& island) {
+  return island.pending(OpKind::join) || island.pending(OpKind::round);
+}
+
 void screen_offers(const Roster& roster, Islands islands, Screening& result) {
   std::erase_if(islands, [](const IslandRecord* island) { return !island->offer; });
   if (islands.empty()) return;
@@ -73,11 +140,7 @@ void screen_offers(const Roster& roster, Islands islands, Screening& result) {
     return roster.state.id != 0 && roster.holds(*island);
   });
   const bool held = holder != islands.end();
-  const IslandRecord* reference =
-      held ? *holder : reference_of(islands, [](const IslandRecord* a, const IslandRecord* b) {
-        return std::pair(b->report().state.work, a->offered_at) <
-               std::pair(a->report().state.work, b->offered_at);
-      });
+  const IslandRecord* reference = held ? *holder : first_reference(islands);
   // A holder that has only just fetched the state still reports its earlier one.
   const StateVersion& run = held ? roster.state : reference->report().state;
   if (run.revising) return;
@@ -88,17 +151,14 @@ void screen_offers(const Roster& roster, Islands islands, Screening& result) {
     const bool same_model = island->model == reference->model;
     const std::string difference = terms_difference(*island->offer, terms, same_model);
     if (same_model && difference.empty()) {
-      if (!has_trained && held && own.work > 0 && own.history != run.history) {
-        result.refused.emplace_back(
-            island, Reason{"its checkpoint comes from a history unrelated to this run's; start it "
-                           "without the checkpoint, or give it another ZEROBAND_RUN",
-                           Cause::unrelated_history});
-      }
+      const Reason conflict = checkpoint_conflict(*island, run);
+      if (conflict && held && !has_trained) result.refused.emplace_back(island, conflict);
       continue;
     }
-    const bool asks = island->pending(OpKind::join) || island->pending(OpKind::round);
-    // An island with more work, from the other side of a split, is about to bring its own model.
-    if (!asks || roster.ahead(*island) || (has_trained && own.work > run.work)) continue;
+    const bool may_lead =
+        has_trained || (difference.empty() && may_bring_model(*island, *reference->offer, run));
+    if (!asks_to_train(*island) || roster.ahead(*island) || (may_lead && own.work > run.work))
+      continue;
     // A correction names the run's state, so a running island waits until that is chosen.
     if (island->report().live && !held) continue;
     refuse_or_correct(island, *reference->offer, difference, result);
@@ -124,6 +184,7 @@ std::string flaw_in(const Hello& hello) {
   }
   try {
     validate(hello.offer->model, hello.offer->layout);
+    for (const Layout& layout : hello.layouts) validate(hello.offer->model, layout);
   } catch (const std::invalid_argument& error) {
     return error.what();
   }

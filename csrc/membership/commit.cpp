@@ -3,22 +3,10 @@
 #include <map>
 
 #include "diloco/plan.h"
+#include "membership/outliers.h"
 
 namespace zeroband {
 namespace {
-
-constexpr double kOutlierRatio = 10;  // Of the median norm for each step.
-constexpr size_t kFewestForMedian = 3;
-
-uint64_t round_weight(const IslandRecord& voter) {
-  return voter.view.scale == 0 ? 0 : voter.report().operation->weight;
-}
-
-double norm_per_step(const IslandRecord* voter) {
-  return voter->report().vote->norm / static_cast<double>(round_weight(*voter));
-}
-
-Id digest_of(const IslandRecord* voter) { return voter->report().vote->digest; }
 
 // agrees(report, the first participant's report) holds for every participant.
 template <class Agrees>
@@ -46,7 +34,7 @@ Contributor contributor_of(const IslandRecord& voter, const Operation& operation
 }
 
 // Adds a round that moved the weights to the state.
-void count_round(const Islands& voters, StateVersion& state) {
+void count_round(const Islands& voters, Time length, StateVersion& state) {
   std::vector<std::string> workers;
   uint64_t most_steps = 0;
   uint64_t end = 0;
@@ -59,6 +47,10 @@ void count_round(const Islands& voters, StateVersion& state) {
     workers.push_back(voter->name());
   }
   state.round += 1;
+  state.peak = peak_after(voters, state);
+  state.settling -= std::min(state.settling, 1U);
+  // Islands that have stood still for longer than the round timeout were not at work.
+  state.island_ms += workers.size() * std::min(length, voters.front()->round_timeout()).count();
   state.step += most_steps;
   // A round without work leaves a final model final.
   if (end != 0 || !workers.empty()) state.end = end;
@@ -101,53 +93,7 @@ Reason call_mismatch(const Islands& voters) {
           signature_of(voters.front()) + ", but " + (*other)->name() + " " + signature_of(*other)};
 }
 
-Islands digest_minority(const Islands& voters) {
-  std::map<Id, size_t> counts;
-  for (const IslandRecord* voter : voters) {
-    if (digest_of(voter) != 0) ++counts[digest_of(voter)];
-  }
-  // A tie goes to the longest-serving voter.
-  const Id majority = digest_of(std::ranges::max(
-      voters, {}, [&](const IslandRecord* voter) { return counts[digest_of(voter)]; }));
-  Islands minority = voters;
-  std::erase_if(minority, [&](const IslandRecord* voter) {
-    return digest_of(voter) == majority || digest_of(voter) == 0;
-  });
-  return minority;
-}
-
-bool rescale(const Islands& voters, Roster& roster) {
-  bool changed = false;
-  Islands counted;
-  for (IslandRecord* voter : voters) {
-    if (round_weight(*voter) == 0) continue;
-    if (voter->report().vote->finite) {
-      counted.push_back(voter);
-    } else {
-      voter->view.scale = 0;
-      changed = true;
-      roster.log(EventKind::non_finite,
-                 voter->name() + " sent a non-finite update, which is left out");
-    }
-  }
-  if (counted.size() < kFewestForMedian) return changed;
-  std::ranges::sort(counted, {}, norm_per_step);
-  const double median = norm_per_step(counted[counted.size() / 2]);
-  for (IslandRecord* voter : counted) {
-    const double ratio = median > 0 ? norm_per_step(voter) / median : 0;
-    if (ratio > kOutlierRatio && voter->view.scale == 1) {
-      voter->view.scale = 1 / ratio;
-      changed = true;
-      roster.log(EventKind::clipped,
-                 voter->name() + " sent an update " +
-                     std::to_string(static_cast<uint64_t>(std::min(ratio, 1e18))) +
-                     " times the median norm, which is clipped to the median");
-    }
-  }
-  return changed;
-}
-
-Outcome round_outcome(const Islands& voters, const StateVersion& before, Id ballot) {
+Outcome round_outcome(const Islands& voters, const StateVersion& before, Id ballot, Time length) {
   const bool revises = std::ranges::any_of(
       voters, [](const IslandRecord* voter) { return voter->report().operation->revises; });
   Outcome outcome{.ballot = ballot, .state = before};
@@ -162,9 +108,12 @@ Outcome round_outcome(const Islands& voters, const StateVersion& before, Id ball
   if (revises) {
     outcome.state.revision += 1;
     outcome.state.revising = true;
+    // A thawed layer's first update may have one step behind it, so only the second is typical.
+    if (const auto& offer = voters.front()->offer)
+      outcome.state.settling = 2 * offer->policy.fragments;
     return outcome;
   }
-  count_round(voters, outcome.state);
+  count_round(voters, length, outcome.state);
   if (const auto& offer = voters.front()->offer) {
     outcome.state.plan = next_plan(offer->policy, outcome);
   }

@@ -13,12 +13,8 @@ bool all_voted_on_concurrent_call(const Roster& roster, const View& view);
 
 // How the voters' calls disagree; empty if they do not, or if some are not in a call.
 Reason call_mismatch(const Islands& voters);
-// The voters whose state differs from the majority's.
-Islands digest_minority(const Islands& voters);
-// Leaves out non-finite pseudo-gradients and clips outliers. True if the round must be redone.
-bool rescale(const Islands& voters, Roster& roster);
-
-Outcome round_outcome(const Islands& voters, const StateVersion& before, Id ballot);
+// `length` is the time since the state was last changed.
+Outcome round_outcome(const Islands& voters, const StateVersion& before, Id ballot, Time length);
 Outcome call_outcome(const Islands& voters, const StateVersion& state, Id ballot);
 Outcome concurrent_call_outcome(const Islands& voters, const StateVersion& state, Id ballot);
 

@@ -77,6 +77,14 @@ void Connections::enrol(Time now, ConnectionId connection, Hello hello) {
   IslandRecord& island =
       known != nullptr ? *known : add(connection, std::move(hello.profile), hello.report.active);
   if (hello.offer) island.set_offer(std::move(*hello.offer), outbox_.next_serial());
+  if (island.offer && !hello.layouts.empty()) {
+    Layouts layouts;
+    for (Layout& layout : hello.layouts) {
+      const Id id = identify(island.offer->model, layout);
+      layouts.emplace(id, std::move(layout));
+    }
+    island.download_layouts = std::make_shared<Layouts>(std::move(layouts));
+  }
   island.set_report(std::move(hello.report));
   island.peers = std::move(hello.peers);
   island.heard = island.operation_since = now;
@@ -164,6 +172,8 @@ void Connections::reset(Time now, ConnectionId own, Time hold) {
     await(peer, now + hold);
   }
   for (IslandRecord& island : roster_.islands) island.heard = island.operation_since = now;
+  roster_.transfer.reset();
+  roster_.state_since = now;
 }
 
 std::vector<Peer> Connections::awaited() const {

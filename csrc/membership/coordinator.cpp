@@ -3,7 +3,10 @@
 #include "base/text.h"
 #include "membership/admission.h"
 #include "membership/commit.h"
+#include "membership/deadlines.h"
+#include "membership/digests.h"
 #include "membership/indices.h"
+#include "membership/outliers.h"
 #include "membership/participation.h"
 #include "membership/state_choice.h"
 #include "membership/waiting.h"
@@ -12,11 +15,12 @@ namespace zeroband {
 namespace {
 
 constexpr size_t kRememberedOutcomes = 32;
+// While any island waits, deadlines are looked at this often.
+constexpr Time kDeadlinePeriod{100};
 
 // The island's round timeout runs from the report that first has its round or call.
 bool begins_operation(const Report& before, const Report& after) {
-  return !before.operation || before.operation->kind == OpKind::join ||
-         (after.operation && after.operation->kind != before.operation->kind);
+  return after.operation && (!before.operation || after.operation->kind != before.operation->kind);
 }
 
 std::vector<Phase> phases_of(const Roster& roster) {
@@ -41,6 +45,7 @@ void Coordinator::on_report(Time now, ConnectionId connection, Report report) {
   Report before = island->report();
   if (begins_operation(before, report)) island->operation_since = now;
   if (report.metrics.bytes_per_second != before.metrics.bytes_per_second) speeds_changed_ = true;
+  island->progress.observe(now, before.metrics, report.metrics);
   island->set_report(std::move(report));
   if (calls_for_decision(*island, std::move(before))) reconcile(now);
 }
@@ -54,6 +59,8 @@ bool Coordinator::calls_for_decision(const IslandRecord& island, Report before) 
   before.seen = report.seen;
   before.attempt = report.attempt;
   before.metrics = report.metrics;
+  before.backlogged = report.backlogged;
+  before.heard = report.heard;
   before.calls_beside = report.calls_beside;
   if (before == report) return false;
   if (!before.operation && follows_the_others(roster_, island)) before.operation = report.operation;
@@ -77,10 +84,18 @@ void Coordinator::on_pause(Time now, ConnectionId own, Time hold) {
   settled_ = false;
 }
 
+void Coordinator::on_heard(Time now, ConnectionId connection) {
+  if (IslandRecord* island = roster_.find(connection)) island->heard = now;
+}
+
 void Coordinator::tick(Time now) {
   const bool expired = connections_.expire(now);
   const bool may_rebalance = speeds_changed_ && !roster_.any(&IslandRecord::waits_for_others);
-  if (expired || !settled_ || may_rebalance || someone_is_overdue(roster_, now)) reconcile(now);
+  const bool due =
+      now - reconciled_ >= kDeadlinePeriod && roster_.any([&](const IslandRecord& island) {
+        return island.report().operation && now - island.operation_since >= kDeadlinePeriod;
+      });
+  if (expired || !settled_ || may_rebalance || due) reconcile(now);
   ping(now);
 }
 
@@ -88,17 +103,18 @@ void Coordinator::reconcile(Time now) {
   const std::vector<Phase> phases = phases_of(roster_);
   bool changed = false;
   settled_ = speeds_changed_ = false;
+  reconciled_ = now;
   for (;; changed = true) {
     for (Outcome& outcome : connections_.settle_contenders(now)) remember(std::move(outcome));
     repeat_outcomes();
     if (connections_.awaits_anyone()) return;
-    if (apply_screening() || update_state(now)) continue;
+    if (apply_screening() || update_state(now) || apply_deadlines(now)) continue;
     assign_indices(roster_);
     decide_participation(roster_, now);
     log_.add(now, roster_.events);
     changed = publisher_.publish(roster_, info(), outbox_) || changed;
     // The call goes first: after the round's commit its ballot would be void.
-    if (!commit_concurrent_call() && !commit_operation()) break;
+    if (!commit_concurrent_call() && !commit_operation(now)) break;
   }
   settled_ = !changed && phases == phases_of(roster_);
 }
@@ -118,13 +134,21 @@ bool Coordinator::apply_screening() {
 // True if the run has changed to some island's state.
 bool Coordinator::update_state(Time now) {
   const IslandRecord* source =
-      choose_state(roster_, mix(publisher_.view().salt, outbox_.next_serial()));
+      choose_state(roster_, mix(publisher_.view().salt, outbox_.next_serial()), now);
   if (source == nullptr) return false;
+  roster_.state_since = now;
   // It is the first to arrive from the other side of a split. The work of the rest must count too.
   if (roster_.started && source->report().active && !source->has_view) {
     connections_.await_peers_of(*source, now);
   }
   return true;
+}
+
+// True if any island was refused.
+bool Coordinator::apply_deadlines(Time now) {
+  const Refusals refusals = enforce_deadlines(roster_, now);
+  for (const auto& [island, reason] : refusals) connections_.refuse(*island, reason);
+  return !refusals.empty();
 }
 
 bool Coordinator::commit_concurrent_call() {
@@ -139,7 +163,7 @@ bool Coordinator::commit_concurrent_call() {
 }
 
 // True if the votes changed anything.
-bool Coordinator::commit_operation() {
+bool Coordinator::commit_operation(Time now) {
   const View& view = publisher_.view();
   const Islands voters = roster_.participants();
   if (!all_voted(roster_, view) && !call_mismatch(voters)) return false;
@@ -148,8 +172,11 @@ bool Coordinator::commit_operation() {
     roster_.redo = true;
     return true;
   }
-  Outcome outcome = is_round ? round_outcome(voters, roster_.state, view.ballot())
-                             : call_outcome(voters, roster_.state, view.ballot());
+  if (is_round && !lagging_joiners(roster_, now).empty()) return false;
+  Outcome outcome =
+      is_round ? round_outcome(voters, roster_.state, view.ballot(), now - roster_.state_since)
+               : call_outcome(voters, roster_.state, view.ballot());
+  note_commit(roster_, now, is_round);
   roster_.state = outcome.state;
   publisher_.count_commit(outcome.state);
   remember(outcome);
@@ -167,7 +194,11 @@ bool Coordinator::commit_operation() {
 
 // Has corrupt states discarded or, if there are none, bad updates scaled down.
 bool Coordinator::must_redo_round(const Islands& voters) {
-  const Islands corrupt = digest_minority(voters);
+  const auto [corrupt, deadlock] = judge_digests(voters);
+  if (deadlock) {
+    for (const IslandRecord* voter : voters) connections_.refuse(*voter, deadlock);
+    return true;
+  }
   for (IslandRecord* island : corrupt) {
     roster_.log(EventKind::state_repaired,
                 "the digest of " + island->name() + " differs: repairing its state");
@@ -218,17 +249,24 @@ void Coordinator::ping(Time now) {
   const Islands due = roster_.select([&](const IslandRecord& island) {
     return now - island.pinged >= island.heartbeat_timeout() / kBeatsPerTimeout;
   });
-  const std::string text = due.empty() ? "" : waiting();
+  if (due.empty()) return;
+  const std::string text = waiting(now);
+  uint64_t progress = 0;
+  for (const IslandRecord& island : roster_.islands) {
+    const Metrics& metrics = island.report().metrics;
+    progress += metrics.steps + metrics.bytes_received + metrics.bytes_fetched;
+  }
   for (IslandRecord* island : due) {
     island->pinged = now;
-    outbox_.send(island->connection, Ping{outbox_.next_serial(), text});
+    outbox_.send(island->connection, Ping{outbox_.next_serial(), text, progress});
   }
 }
 
-std::string Coordinator::waiting() {
+std::string Coordinator::waiting(Time now) {
   std::vector<std::string> names;
   for (const Peer& peer : connections_.awaited()) names.push_back(peer.name);
-  return names.empty() ? whom_awaited(roster_) : list_of(names) + " to find the new coordinator";
+  return names.empty() ? whom_awaited(roster_, now)
+                       : list_of(names) + " to find the new coordinator";
 }
 
 bool Coordinator::has_island_at(const std::string& address) const {
@@ -246,7 +284,7 @@ CoordinatorInfo Coordinator::info() const {
 RunStatus Coordinator::status(Time now) {
   RunStatus status = status_of(roster_, log_, now);
   status.coordinator = self_.name;
-  status.waiting = waiting();
+  status.waiting = waiting(now);
   return status;
 }
 

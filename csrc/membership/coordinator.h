@@ -22,9 +22,10 @@ class Coordinator {
   void on_report(Time now, ConnectionId connection, Report report);
   // `how` completes a sentence that begins with the island's name.
   void on_gone(Time now, ConnectionId connection, EventKind kind, const std::string& how);
+  void on_heard(Time now, ConnectionId connection);
   void tick(Time now);
 
-  // Nothing listens where this awaited island did, so it will not come.
+  // This awaited island will not come.
   void on_dead(Id island) { connections_.stop_awaiting(island); }
   // Others may have gone on without this process: they must say hello again before any commit.
   void on_pause(Time now, ConnectionId own, Time hold);
@@ -40,8 +41,9 @@ class Coordinator {
   void reconcile(Time now);
   bool apply_screening();
   bool update_state(Time now);
+  bool apply_deadlines(Time now);
   bool commit_concurrent_call();
-  bool commit_operation();
+  bool commit_operation(Time now);
   bool must_redo_round(const Islands& voters);
 
   void remember(Outcome outcome);
@@ -51,7 +53,7 @@ class Coordinator {
   void end_concurrent_call(IslandRecord& island, Outcome outcome);
 
   void ping(Time now);
-  std::string waiting();
+  std::string waiting(Time now);
 
   CoordinatorInfo self_;
   Roster roster_;
@@ -62,6 +64,7 @@ class Coordinator {
   std::deque<Outcome> outcomes_;  // The latest commits, here or under an earlier coordinator.
   // One decision can lead to another, so ticks repeat the cycle until it changes nothing.
   bool settled_ = false;
+  Time reconciled_{};
   bool speeds_changed_ = false;  // Since the last cycle, so other shares may now be better.
 };
 

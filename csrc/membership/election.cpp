@@ -1,11 +1,14 @@
 #include "membership/election.h"
 
+#include <set>
+
 #include "base/text.h"
 
 namespace zeroband {
 namespace {
 
 constexpr int kMaxRedirects = 3;
+constexpr Time kWaitForDirectContact{1000};
 
 bool was_dialled(ConnectionId connection) { return connection % 2 != 0; }
 
@@ -75,10 +78,21 @@ void Election::on_lost(Time now, ConnectionId connection, ConnectionError error,
   flush();
 }
 
+void Election::on_heard(Time now, ConnectionId connection) {
+  if (left_) return;
+  set_time(now);
+  if (upstream_ && connection == upstream_->connection) {
+    upstream_->heard = now;
+  } else if (coordinator_) {
+    coordinator_->on_heard(now, connection);
+  }
+}
+
 void Election::tick(Time now) {
   if (left_) return;
   set_time(now);
   if (upstream_ && now - upstream_->heard > config_.heartbeat_timeout) lose_upstream(true);
+  note_hang_ups();
   if (coordinator_) coordinator_->tick(now);
   if (island_ && present_) island_->tick(now);
   probe();
@@ -98,6 +112,14 @@ void Election::set_present(Time now, bool present) {
     island_->on_disconnected("a silent rank of this island");
   }
   flush();
+}
+
+void Election::withdraw(Time now) {
+  set_time(now);
+  if (left_ || !present_) return;
+  if (upstream_) send(upstream_->connection, Leave{});
+  if (coordinator_) coordinator_->on_gone(now, kOwn, EventKind::left, "left");
+  set_present(now, false);
 }
 
 void Election::leave(Time now) {
@@ -140,10 +162,12 @@ bool Election::route_coordinator_sends() {
   return !sends.empty();
 }
 
-// True if one was due: something other than the metrics has changed, or it is time for a heartbeat.
+// True if one was due: something other than measurements has changed, or it is time for a
+// heartbeat.
 bool Election::send_report() {
   Report report = island_->report();
   last_report_.metrics = report.metrics;
+  last_report_.backlogged = report.backlogged;
   if (report == last_report_ && now_ - reported_ < config_.heartbeat_timeout / kBeatsPerTimeout) {
     return false;
   }
@@ -191,7 +215,7 @@ void Election::from_coordinator(Message message) {
           [&](Refusal& refusal) {
             island_->halt({"refused by the run: " + refusal.reason.text, refusal.reason.cause});
           },
-          [&](Leave&) { lose_upstream(true); },
+          [&](Leave&) { on_coordinator_left(); },
           [&](Redirect& redirect) { on_redirect(redirect.address); },
           [](auto&) {},
       },
@@ -218,6 +242,12 @@ void Election::on_view(View view) {
     }
   }
   island_->on_view(std::move(view));
+}
+
+void Election::on_coordinator_left() {
+  const auto host = std::ranges::find(peers_, upstream_->coordinator, &Peer::id);
+  if (host != peers_.end()) island_->log(event_of(EventKind::left, host->name + " left"));
+  lose_upstream(true);
 }
 
 void Election::on_redirect(const std::string& address) {
@@ -357,11 +387,19 @@ void Election::on_answer(const std::string& address, const Answer& answer) {
                    Cause::other_run});
     return;
   }
+  if (is_relayed(address) && answer.id == config_.self.id) {
+    return addresses_.on_no_answer(now_, address, ConnectionError::unreachable);
+  }
   note_dead(address, answer.id);
   const Time rival_since = addresses_.on_answer(address).value_or(now_);
   if (upstream_ || answer.id == config_.self.id) return;
   for (const std::string& next : answer.follows) {
     if (!addresses_.may_be_alive(next)) addresses_.learn(now_, next, true);
+  }
+  if (!answer.follows.empty() && !is_relayed(address) && !addresses_.may_be_alive(via(address)) &&
+      now_ - addresses_.note_follower(now_, address) >=
+          std::min(kWaitForDirectContact, config_.heartbeat_timeout / 4)) {
+    addresses_.learn(now_, via(address), true);
   }
   if (!answer.hosting || !island_) return;
   // A lower-ranked coordinator that stays where it is cannot dial this one, which must go to it.
@@ -375,15 +413,16 @@ void Election::on_answer(const std::string& address, const Answer& answer) {
 
 void Election::on_probe_lost(const std::string& address, ConnectionError error,
                              const Reason& detail) {
-  const bool dead = error != ConnectionError::unreachable;
-  addresses_.on_no_answer(now_, address, dead);
-  if (dead) note_dead(address, 0);
+  addresses_.on_no_answer(now_, address, error);
+  if (error != ConnectionError::unreachable) note_dead(address, 0);
   // Only an island that has never found the run needs to tell its user.
   if (!island_ || island_->view() || coordinator_ || upstream_) return;
   const std::string problem = "the coordinator at " + address + ": " + detail.text;
-  if (error == ConnectionError::rejected && addresses_.is_seed(address)) {
+  const size_t rejected = addresses_.rejected_seeds();
+  const bool rejects = error == ConnectionError::rejected && addresses_.is_seed(address);
+  if (rejects && rejected == std::set(config_.seeds.begin(), config_.seeds.end()).size()) {
     island_->halt({"cannot use " + problem, detail.cause});
-  } else {
+  } else if (rejects || rejected == 0) {  // A rejection says more than a silence.
     island_->on_disconnected(problem);
   }
 }
@@ -394,6 +433,18 @@ void Election::note_dead(const std::string& address, Id answered_by) {
   if (!coordinator_ || now_ < patient_until_) return;
   for (const Peer& peer : coordinator_->connections().awaited()) {
     if (peer.address == address && peer.accepts && peer.id != answered_by) {
+      coordinator_->on_dead(peer.id);
+    }
+  }
+}
+
+// An awaited island that only dials out cannot be probed. But if it has closed its links to this
+// one and stays away, it is dead, or has gone on under a coordinator that does not know this one.
+void Election::note_hang_ups() {
+  if (!coordinator_ || !island_ || now_ < patient_until_) return;
+  const std::vector<Id>& hung_up = island_->links().hung_up;
+  for (const Peer& peer : coordinator_->connections().awaited()) {
+    if (!peer.accepts && std::ranges::binary_search(hung_up, peer.id)) {
       coordinator_->on_dead(peer.id);
     }
   }

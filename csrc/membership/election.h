@@ -3,7 +3,8 @@
 // A process either follows one coordinator or runs one. Whoever loses its coordinator starts its
 // own, and each coordinator probes every address that the run has had. When two meet, the
 // lower-ranked one redirects its islands to the other. So a start, a hand-over and the healing of a
-// split are the same few steps.
+// split are the same few steps. A coordinator that cannot be dialled is reached through an island
+// that follows it.
 #pragma once
 
 #include <memory>
@@ -37,6 +38,8 @@ class Election {
 
   void on_message(Time now, ConnectionId connection, Message message);
   void on_lost(Time now, ConnectionId connection, ConnectionError error, const std::string& detail);
+  // Bytes have come, if not yet a whole message.
+  void on_heard(Time now, ConnectionId connection);
   void tick(Time now);
 
   // Calls change(IslandProtocol&), then tells the coordinator.
@@ -48,11 +51,17 @@ class Election {
   }
   // While one of its ranks is silent, an island stays out of the run.
   void set_present(Time now, bool present);
+  // Like being absent, but the others are told that the island has left.
+  void withdraw(Time now);
   void leave(Time now);
 
   std::vector<Action> take_actions() { return std::exchange(actions_, {}); }
   std::vector<Directive> take_directives() { return island_->take_directives(); }
   [[nodiscard]] const IslandProtocol& island() const { return *island_; }
+  // The address at which it has reached another process's coordinator; empty if it has not.
+  [[nodiscard]] std::string followed() const {
+    return upstream_ && upstream_->coordinator != 0 ? upstream_->address : "";
+  }
   [[nodiscard]] bool hosting() const { return coordinator_ != nullptr; }
   [[nodiscard]] bool vacant() const { return !coordinator_ || coordinator_->info().islands == 0; }
 
@@ -79,6 +88,7 @@ class Election {
 
   void from_coordinator(Message message);
   void on_view(View view);
+  void on_coordinator_left();
   void on_redirect(const std::string& address);
   void from_visitor(ConnectionId connection, Message message);
   void reply(ConnectionId connection, Message last);
@@ -94,6 +104,7 @@ class Election {
   void on_answer(const std::string& address, const Answer& answer);
   void on_probe_lost(const std::string& address, ConnectionError error, const Reason& detail);
   void note_dead(const std::string& address, Id answered_by);
+  void note_hang_ups();
 
   ElectionConfig config_;
   std::optional<IslandProtocol> island_;

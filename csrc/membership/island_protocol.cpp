@@ -35,6 +35,8 @@ void IslandProtocol::claim_index(int32_t index) {
 void IslandProtocol::offer(Offer offer, StateVersion state) {
   state.model = identify(offer.model);
   if (state.history == 0) state.first = profile_.name;
+  // A revision brings tensors that were each island's own, and loaded ones must win there too.
+  if (state.history == 0 || state.revision > report_.state.revision) state.loaded = offer.loaded;
   next_offer_ = {std::move(offer), std::move(state)};
 }
 
@@ -76,9 +78,9 @@ void IslandProtocol::on_failed(Id ballot) {
   }
 }
 
-void IslandProtocol::on_fetched(uint64_t serial, bool warm, bool complete) {
+void IslandProtocol::on_fetched(uint64_t serial, bool kept_up, bool complete) {
   if (serial != fetch_.serial || fetch_.target == 0) return;
-  report_.warm = warm;
+  if (kept_up) report_.kept_up = fetch_.target;
   report_.fetched = complete ? fetch_.target : 0;
   advance();
 }
@@ -90,6 +92,11 @@ void IslandProtocol::on_metrics(Metrics metrics) {
 
 void IslandProtocol::halt(const Reason& reason) {
   if (!std::exchange(halted_, true)) directives_.emplace_back(Halt{reason});
+}
+
+void IslandProtocol::set_withdrawn(bool withdrawn) {
+  withdrawn_ = withdrawn;
+  advance();
 }
 
 void IslandProtocol::on_view(View view) {
@@ -105,9 +112,11 @@ void IslandProtocol::on_view(View view) {
   if (!report_.index_firm || report_.live) report_.index = own->index;
   if (own->blocked || !connected_) notify(own->blocked);
   connected_ = true;
-  note_end(view.state);
+  note_state(view.state);
   directives_.emplace_back(view);
-  view.layouts.clear();
+  if (!view.layouts.empty())
+    view_layouts_ = std::make_shared<std::vector<Layout>>(std::exchange(view.layouts, {}));
+  if (own->layout != 0 && own->layout == layout_) layouts_ = view_layouts_;
   view_ = std::move(view);
   advance();
 }
@@ -121,7 +130,7 @@ void IslandProtocol::on_outcome(const Outcome& outcome) {
   const bool rejected = current && outcome.error && own_view()->taking_part;
   if (current) {
     view_->count_commit(outcome.state);
-    note_end(outcome.state);
+    note_state(outcome.state);
   } else if (connected_ && outcome.ballot == view_->concurrent_ballot()) {
     view_->turn += 1;
   }
@@ -143,7 +152,8 @@ void IslandProtocol::remember(const Outcome& outcome) {
   outcomes_.push_back(outcome);
 }
 
-void IslandProtocol::note_end(const StateVersion& state) {
+void IslandProtocol::note_state(const StateVersion& state) {
+  report_.hear_of(state);
   if (state.end != 0) {
     ended_ = state;
   } else if (outranks(state, ended_)) {
@@ -165,6 +175,8 @@ uint64_t IslandProtocol::missed_end() const {
 void IslandProtocol::on_ping(const Ping& ping) {
   report_.seen = std::max(report_.seen, ping.serial);
   const IslandView* own = own_view();
+  const bool progresses = std::exchange(progress_, ping.progress) != ping.progress;
+  if (own != nullptr && own->patient && progresses && missed_end() == 0) blocked_since_.reset();
   if (own != nullptr && own->blocked) return;
   if (fetch_.target != 0 && report_.fetched == 0) {
     std::vector<std::string> donors;
@@ -180,6 +192,7 @@ void IslandProtocol::on_ping(const Ping& ping) {
 void IslandProtocol::on_discard(const Discard& discard) {
   report_.seen = discard.serial;
   report_.state.id = 0;
+  note_state(report_.state);
   report_.vote.reset();
 }
 
@@ -215,24 +228,30 @@ void IslandProtocol::tick(Time now) {
   advance();
 }
 
-// A newcomer has adopted the state and waits for the others' next round, which is far off. It can
+// A newcomer has adopted the state and waits for others who have stopped taking steps. It can
 // train meanwhile, unless it has cast a vote that may yet be committed.
 bool IslandProtocol::may_skip_round() const {
   const IslandView* own = own_view();
   return own != nullptr && own->role == Role::active && report_.state.id == view_->state.id &&
-         adopted_ && !report_.vote &&
+         report_.adopted && !report_.vote &&
          !(report_.call && is_for(report_.call->vote, view_->concurrent_ballot()));
 }
 
 Hello IslandProtocol::take_hello() {
   needs_hello_ = false;
-  return {.profile = profile_, .offer = offer_, .report = report(), .outcomes = outcomes_};
+  return {.profile = profile_,
+          .offer = offer_,
+          .report = report(),
+          .outcomes = outcomes_,
+          .layouts = fetch_.target != 0 && layouts_ ? *layouts_ : std::vector<Layout>()};
 }
 
 Report IslandProtocol::report() const {
   Report report = report_;
   if (running_.alone) report.operation.reset();
-  report.warm = report.warm && links_.settled;
+  report.ready = report.fetched != 0 && links_.settled;
+  report.backlogged = links_.backlogged;
+  report.routes = links_.routes;
   report.unreachable = links_.unreachable;
   report.accepts = links_.accepts;
   return report;
@@ -259,15 +278,30 @@ void IslandProtocol::take_next_operation() {
     offer_ = std::move(next.offered->offer);
     layout_ = identify(offer_->model, offer_->layout);
     report_.state = std::move(next.offered->state);
+    layouts_.reset();
     needs_hello_ = true;
+    // A damaged checkpoint is no state to offer, but shows that there has been one.
+    if (report_.state.id == 0) note_state(report_.state);
   }
   if (next.operation.kind != OpKind::call) missed_calls_ = 0;
   submitted_as_round_ = next.operation.kind == OpKind::round;
+  operations_taken_ += 1;
   report_.wants_in = true;
   report_.operation = std::move(next.operation);
 }
 
+void IslandProtocol::advance_withdrawn() {
+  if (report_.operation->kind == OpKind::call) {
+    if (!running_.alone) start(1, true);
+  } else if (report_.adopted) {
+    finish({.state = report_.state});
+  } else {
+    finish({.error = {"this island was sent SIGTERM", Cause::terminated}});
+  }
+}
+
 void IslandProtocol::advance_operation() {
+  if (withdrawn_) return advance_withdrawn();
   const IslandView* own = own_view();
   if (own == nullptr || running_.alone || missed_end() != 0) return;
   Operation& operation = *report_.operation;
@@ -275,7 +309,7 @@ void IslandProtocol::advance_operation() {
   if (operation.kind == OpKind::call) {
     // If the run is at another round, the others made this call long ago.
     const bool alone = !in_step || (missed_calls_ > 0 && !operation.yields);
-    if (alone || own->taking_part) start(*own, alone);
+    if (alone || own->taking_part) start(1, alone);
     return;
   }
   // Wait until the coordinator has chosen a state and has taken this island's offer.
@@ -284,22 +318,26 @@ void IslandProtocol::advance_operation() {
   if (!in_step && view_->state.revising) return;
   if ((!in_step && !catch_up(*own)) || own->role != Role::active) return;
   report_.state = view_->state;
+  report_.heard = {};
   report_.live = report_.index_firm = true;
   report_.index = own->index;
   // A founder, or an island that had the state already, can start to train. After the end there is
   // no next round to wait for.
-  const bool is_final = adopted_ && operation.total != 0 && report_.state.end == operation.total;
-  if (is_final || (operation.kind == OpKind::join && (!adopted_ || own->founder))) {
+  const bool is_final =
+      report_.adopted && operation.total != 0 && report_.state.end == operation.total;
+  if (is_final || (operation.kind == OpKind::join && (!report_.adopted || own->founder))) {
     finish({.state = report_.state});
     return;
   }
   // A newcomer goes through the next round with no steps, and is in step with the run from there.
   if (std::exchange(operation.kind, OpKind::round) == OpKind::join) operation.revises = false;
-  if (own->taking_part) start(*own, false);
+  if (own->taking_part) start(own->scale, false);
 }
 
 // True once the island has adopted the run's state.
 bool IslandProtocol::catch_up(const IslandView& own) {
+  // A snapshot is of no use unless the run waits for it.
+  if (offer_->pause_for_joins && own.role != Role::active && fetch_.target == 0) return false;
   if (fetch_.target != view_->state.id) {
     fetch_ = {fetch_.serial + 1, view_->state.id, view_->state.round, report_.state.id};
     drop_tries();
@@ -308,13 +346,13 @@ bool IslandProtocol::catch_up(const IslandView& own) {
   }
   if (report_.fetched != view_->state.id || own.role != Role::active) return false;
   directives_.emplace_back(Adopt{view_->state});
-  adopted_ = true;
+  report_.adopted = true;
   forget_download();
   report_.operation->weight = report_.operation->steps = 0;
   return true;
 }
 
-void IslandProtocol::start(const IslandView& own, bool alone) {
+void IslandProtocol::start(double scale, bool alone) {
   const Id ballot = alone ? mix(profile_.id, last_ballot_) : view_->ballot();
   if (ballot == running_.ballot) return;
   if (ballot == last_ballot_) {
@@ -324,7 +362,6 @@ void IslandProtocol::start(const IslandView& own, bool alone) {
   }
   drop_tries();
   forget_download();
-  const double scale = report_.operation->kind == OpKind::round ? own.scale : 1;
   running_ = {.ballot = ballot,
               .position = {view_->attempt, view_->sequence, 0},
               .weight = scale == 0 ? 0 : report_.operation->weight,
@@ -345,7 +382,7 @@ void IslandProtocol::finish(Outcome outcome) {
   report_.operation.reset();
   drop_tries();
   forget_download();
-  adopted_ = false;
+  report_.adopted = false;
   blocked_since_.reset();
   directives_.emplace_back(Finish{std::move(outcome)});
 }
@@ -378,10 +415,7 @@ void IslandProtocol::drop_tries() {
   report_.call.reset();
 }
 
-void IslandProtocol::forget_download() {
-  fetch_.target = report_.fetched = 0;
-  report_.warm = false;
-}
+void IslandProtocol::forget_download() { fetch_.target = report_.fetched = report_.kept_up = 0; }
 
 void IslandProtocol::notify(const Reason& waiting) {
   if (std::exchange(waiting_, waiting).text != waiting.text) {

@@ -27,10 +27,12 @@ class IslandProtocol {
   void submit_failure(Reason error);
   void on_done(const Vote& vote);
   void on_failed(Id ballot);
-  void on_fetched(uint64_t serial, bool warm, bool complete);
+  void on_fetched(uint64_t serial, bool kept_up, bool complete);
   void on_links(LinkHealth health) { links_ = std::move(health); }
   void on_metrics(Metrics metrics);
   void halt(const Reason& reason);
+  // While it is withdrawn, joins and rounds end at once, and calls cover this island alone.
+  void set_withdrawn(bool withdrawn);
 
   // From the coordinator.
   void on_view(View view);
@@ -39,6 +41,7 @@ class IslandProtocol {
   void on_discard(const Discard& discard);
   void on_disconnected(const std::string& waiting);
 
+  void log(Event event) { directives_.emplace_back(std::move(event)); }
   void tick(Time now);
   void on_pause() { blocked_since_.reset(); }
 
@@ -48,9 +51,11 @@ class IslandProtocol {
   [[nodiscard]] bool needs_hello() const { return needs_hello_; }
   [[nodiscard]] bool halted() const { return halted_; }
   [[nodiscard]] bool has_operation() const { return report_.operation.has_value(); }
+  [[nodiscard]] uint64_t operations_taken() const { return operations_taken_; }
   // The ranks' present try at the pending operation, or at the concurrent call, has this ballot.
   [[nodiscard]] bool is_running(Id ballot) const;
   [[nodiscard]] const std::optional<View>& view() const { return view_; }
+  [[nodiscard]] const LinkHealth& links() const { return links_; }
   [[nodiscard]] const Profile& profile() const { return profile_; }
 
  private:
@@ -68,7 +73,8 @@ class IslandProtocol {
   void take_next_operation();
   void advance_operation();
   bool catch_up(const IslandView& own);
-  void start(const IslandView& own, bool alone);
+  void advance_withdrawn();
+  void start(double scale, bool alone);
   void finish(Outcome outcome);
   void advance_concurrent_call();
   void finish_concurrent_call(const Outcome& outcome);
@@ -76,7 +82,7 @@ class IslandProtocol {
   void forget_download();
   void remember(const Outcome& outcome);
   void notify(const Reason& waiting);
-  void note_end(const StateVersion& state);
+  void note_state(const StateVersion& state);
   [[nodiscard]] uint64_t missed_end() const;
   [[nodiscard]] bool may_skip_round() const;
   [[nodiscard]] const IslandView* own_view() const;  // Null while it is not connected.
@@ -88,6 +94,11 @@ class IslandProtocol {
   std::optional<OfferedState> next_offer_;
   Id layout_ = 0;
   std::optional<View> view_;
+  std::shared_ptr<const std::vector<Layout>> view_layouts_;
+  // Of the latest view that had a place for its own, and so are of the model that it offers.
+  std::shared_ptr<const std::vector<Layout>> layouts_;
+  uint64_t progress_ = 0;
+  uint64_t operations_taken_ = 0;
   std::vector<Outcome> outcomes_;  // Its latest commits, oldest first.
   StateVersion ended_;  // The final model's state, if this island has seen the run at its end.
   LinkHealth links_;
@@ -95,6 +106,7 @@ class IslandProtocol {
   bool connected_ = false;
   bool needs_hello_ = false;
   bool halted_ = false;
+  bool withdrawn_ = false;
 
   // Of the pending operation.
   bool submitted_as_round_ = false;  // A join, too, is reported as a round once it is in one.
@@ -102,7 +114,6 @@ class IslandProtocol {
   Id last_ballot_ = 0;
   Id call_ballot_ = 0;  // Of the try at the concurrent call.
   Fetch fetch_;
-  bool adopted_ = false;
   std::optional<Time> blocked_since_;
   Reason waiting_;
   std::vector<Directive> directives_;

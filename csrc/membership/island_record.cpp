@@ -16,9 +16,12 @@ void IslandRecord::set_offer(Offer offered, uint64_t serial) {
   view.traits = offered.traits;
   offer = std::move(offered);
   offered_at = serial;
+  download_layouts.reset();
 }
 
 void IslandRecord::set_report(Report report) {
+  // The report may be older than the latest view.
+  if (!report.is_trained() && report.heard.work < report_.heard.work) report.heard = report_.heard;
   report_ = std::move(report);
   // A state is always of the model that was offered, whatever the report says.
   report_.state.model = model;
@@ -31,8 +34,19 @@ void IslandRecord::apply(const PhaseEvent& event) {
   view.role = role_of(phase_);
 }
 
+void IslandRecord::on_view_sent(const StateVersion& state) {
+  has_view = true;
+  report_.hear_of(state);
+}
+
 void IslandRecord::on_outcome_sent(const Outcome& outcome) {
-  if (pending(OpKind::round) && !outcome.model) report_.state = outcome.state;
+  if (pending(OpKind::round) && !outcome.model) {
+    report_.state = outcome.state;
+    progress.stepping_since.reset();
+    trails = false;
+  }
+  download_layouts.reset();
+  report_.adopted = false;
   report_.operation.reset();
   report_.vote.reset();
   report_.call.reset();
@@ -47,7 +61,7 @@ void IslandRecord::on_concurrent_outcome_sent(const Outcome& outcome) {
 
 void IslandRecord::on_discard_sent(const Discard& discard) {
   report_.state.id = report_.fetched = 0;
-  report_.warm = false;
+  caught_up = false;
   must_see_ = discard.serial;
 }
 

@@ -1,10 +1,16 @@
 // What a coordinator knows of one island.
 #pragma once
 
+#include <map>
+#include <memory>
+
 #include "membership/outbox.h"
 #include "membership/phase.h"
+#include "membership/progress.h"
 
 namespace zeroband {
+
+using Layouts = std::map<Id, Layout>;
 
 class IslandRecord {
  public:
@@ -14,6 +20,8 @@ class IslandRecord {
   void set_report(Report report);
   void apply(const PhaseEvent& event);
 
+  // The holders may go before the island can say that it has heard of this state.
+  void on_view_sent(const StateVersion& state);
   // The coordinator acts on its own messages at once, before the island can answer. These three
   // make the report what the island's answer will be, and mark earlier reports as stale.
   void on_outcome_sent(const Outcome& outcome);
@@ -25,7 +33,9 @@ class IslandRecord {
   [[nodiscard]] Phase phase() const { return phase_; }
   [[nodiscard]] const std::string& name() const { return profile.name; }
   [[nodiscard]] Time heartbeat_timeout() const { return Time(profile.heartbeat_timeout_ms); }
+  [[nodiscard]] Time round_timeout() const { return Time(profile.round_timeout_ms); }
   [[nodiscard]] bool active() const { return is_active(phase_); }
+  [[nodiscard]] bool pauses_run() const { return offer && offer->pause_for_joins; }
   [[nodiscard]] bool pending(OpKind kind) const {
     return report_.operation && report_.operation->kind == kind;
   }
@@ -36,6 +46,10 @@ class IslandRecord {
   // An operation would have to wait for it.
   [[nodiscard]] bool absent() const {
     return active() && (!report_.operation || is_entering(phase_));
+  }
+  // State is reaching it, and it needs more.
+  [[nodiscard]] bool downloads(Time now) const {
+    return view.behind && report_.operation && now - progress.fetched <= heartbeat_timeout() / 2;
   }
   // Both ends must say so: nobody hears from a frozen island, and that is no fault of their links.
   [[nodiscard]] bool cut_off_from(const IslandRecord& other) const;
@@ -50,14 +64,23 @@ class IslandRecord {
 
   // Decided by the coordinator.
   IslandView view;
-  bool let_in = false;   // Told to train on the run's state, though it may not have said so yet.
-  bool may_own = false;  // It had a link to every participant when shares were last assigned.
+  bool let_in = false;     // Told to train on the run's state, though it may not have said so yet.
+  bool may_own = false;    // It had a link to every participant when shares were last assigned.
+  bool paced = false;      // It was joining at the last commit, so the next may wait for it.
+  bool caught_up = false;  // It had the whole state from before the last commit.
+  bool left_out = false;   // Of the operation under way, which its link has held up.
+  uint32_t missed_rounds = 0;  // For being late, since its steps were last in one.
+  // Once it trains without having been in a round: whether it began well after the others.
+  std::optional<bool> trails;
+  Time slow_path_until{};  // Until then it sums nothing, so that a slow path to it is not used.
+  std::shared_ptr<const Layouts> download_layouts;  // The view keeps them while it downloads.
 
   // Of the connection.
   std::vector<Peer> peers;  // Those that it expects to follow it here.
   Time heard{};
   Time pinged{};
   Time operation_since{};
+  Progress progress;
   std::vector<Id> layouts_sent;
   bool has_view = false;
 

@@ -23,20 +23,12 @@ bool try_to_start(Roster& roster) {
   });
   roster.started = resumed || ready.size() >= roster.min_islands();
   if (resumed) return true;
-  const Reason blocked = roster.started ? Reason() : too_few_islands(roster, ready);
+  const Reason blocked = roster.started ? Reason() : why_no_start(roster, ready);
   for (IslandRecord* island : ready) {
     island->view.blocked = blocked;
     if (roster.started) island->apply(RunStarted{});
   }
   return roster.started;
-}
-
-void drop_absent(Roster& roster) {
-  for (IslandRecord* island : roster.select(&IslandRecord::absent)) {
-    island->apply(Overdue{});
-    roster.log(EventKind::late,
-               island->name() + " is later than ZEROBAND_ROUND_TIMEOUT: going on without it");
-  }
 }
 
 bool is_busy(const Roster& roster) {
@@ -45,29 +37,40 @@ bool is_busy(const Roster& roster) {
   });
 }
 
-Reviews review_islands(const Roster& roster) {
+Reviews review_islands(const Roster& roster, Time now) {
   const StateVersion& state = roster.state;
   const bool busy = is_busy(roster);
   std::set<Id> layouts;
   for (const IslandRecord& island : roster.islands) {
-    if (island.view.role != Role::idle) layouts.insert(island.view.layout);
+    if (island.view.role == Role::idle) continue;
+    layouts.insert(island.view.layout);
+    if (!island.download_layouts) continue;
+    for (const auto& [id, layout] : *island.download_layouts) layouts.insert(id);
   }
+  // With no donor, a download must not keep out the island that would be one.
+  const bool donates = roster.any([&](const IslandRecord& island) {
+    return island.active() && roster.holds(island);
+  }) && roster.any([&](const IslandRecord& island) {
+    return island.downloads(now) && !roster.holds(island);
+  });
   Reviews reviews;
   for (const IslandRecord& island : roster.islands) {
     const Report& report = island.report();
     const bool holds = roster.holds(island);
-    reviews[&island] = {
-        .eligible = (holds || (roster.matches(island) && !state.revising)) && !roster.ahead(island),
-        .holds = holds,
-        .in_step = report.live && report.state.id == state.id,
-        .founder = island.view.founder,
-        .joins = island.pending(OpKind::join),
-        .in_round = island.pending(OpKind::round),
-        .calls = island.pending(OpKind::call),
-        .warm = report.warm,
-        .pauses_run = island.offer && island.offer->pause_for_joins,
-        .run_busy = busy,
-        .layout_in_use = state.id == 0 || layouts.contains(island.layout)};
+    reviews[&island] = {.eligible = (holds || (roster.matches(island) && !state.revising)) &&
+                                    !roster.ahead(island) && !(island.left_out && busy),
+                        .holds = holds,
+                        .in_step = report.live && report.state.id == state.id,
+                        .founder = island.view.founder,
+                        .joins = island.pending(OpKind::join),
+                        .in_round = island.pending(OpKind::round),
+                        .calls = island.pending(OpKind::call),
+                        .adopted = report.adopted,
+                        .caught_up = island.caught_up,
+                        .pauses_run = island.pauses_run(),
+                        .run_busy = busy,
+                        .run_donates = donates,
+                        .layout_in_use = state.id == 0 || layouts.contains(island.layout)};
   }
   return reviews;
 }
@@ -97,20 +100,24 @@ void leave_out_unlinked(Roster& roster, Reviews& reviews) {
   }
 }
 
-void update_phases(Roster& roster) {
-  Reviews reviews = review_islands(roster);
+void update_phases(Roster& roster, Time now) {
+  Reviews reviews = review_islands(roster, now);
   leave_out_unlinked(roster, reviews);
   uint64_t seniority = 0;
   for (const IslandRecord& island : roster.islands) {
     seniority = std::max({seniority, island.view.seniority, island.report().seniority});
   }
-  Islands by_name =
-      roster.all();  // Islands that are admitted together get seniority in this order.
+  // Islands that are admitted together get seniority in this order.
+  Islands by_name = roster.all();
   std::ranges::sort(by_name, {}, &IslandRecord::name);
   for (IslandRecord* island : by_name) {
     const Phase before = island->phase();
     const Review& review = reviews[island];
     island->apply(review);
+    if (is_active(before) && review.cut_off) {
+      roster.log(EventKind::slow_link,
+                 island->name() + " is left out until it has " + island->view.blocked.text);
+    }
     if (!island->active()) continue;
     island->let_in = island->let_in || (roster.state.id != 0 && review.holds);
     if (is_active(before)) continue;
@@ -152,13 +159,29 @@ void choose_participants(Roster& roster) {
   }
 }
 
-void assign_shares(Roster& roster, const Islands& earlier_participants) {
+// An owner exchanges data with every participant. Its paths are best neither relayed nor slow.
+bool has_good_paths(const IslandRecord& island, const Islands& participants, Time now) {
+  const auto is_relayed_to_one = [&](const Route& route) {
+    return !route.relay.empty() &&
+           std::ranges::any_of(participants, [&](const IslandRecord* other) {
+             return other->profile.id == route.island;
+           });
+  };
+  return now >= island.slow_path_until && unlinked_from(island, participants).empty() &&
+         std::ranges::none_of(island.report().routes, is_relayed_to_one);
+}
+
+void assign_shares(Roster& roster, const Islands& earlier_participants, Time now) {
   const Islands participants = roster.participants();
+  const auto is_good = [&](const IslandRecord* island) {
+    return has_good_paths(*island, participants, now);
+  };
+  const bool choosy = participants.size() > 2 && std::ranges::any_of(participants, is_good);
   std::vector<Uplink> uplinks;
   std::vector<double> current;
   bool same = participants == earlier_participants;
   for (IslandRecord* island : participants) {
-    const bool may_own = unlinked_from(*island, participants).empty();
+    const bool may_own = choosy ? is_good(island) : unlinked_from(*island, participants).empty();
     same = same && may_own == island->may_own;
     island->may_own = may_own;
     uplinks.push_back({may_own, island->report().metrics.bytes_per_second});
@@ -184,22 +207,17 @@ void assign_shares(Roster& roster, const Islands& earlier_participants) {
 }  // namespace
 
 void decide_participation(Roster& roster, Time now) {
-  for (IslandRecord& island : roster.islands) island.view.blocked = {};
+  for (IslandRecord& island : roster.islands) {
+    island.view.blocked = {};
+    island.view.patient = false;
+  }
   if (!roster.started && !try_to_start(roster)) return;
   const Islands earlier_participants = roster.participants();
-  if (someone_is_overdue(roster, now)) drop_absent(roster);
-  update_phases(roster);
+  update_phases(roster, now);
   update_views(roster);
   choose_participants(roster);
-  assign_shares(roster, earlier_participants);
-  explain_blocks(roster);
-}
-
-bool someone_is_overdue(const Roster& roster, Time now) {
-  return roster.any(&IslandRecord::absent) && roster.any([&](const IslandRecord& island) {
-    return island.waits_for_others() &&
-           now - island.operation_since > Time(island.profile.round_timeout_ms);
-  });
+  assign_shares(roster, earlier_participants, now);
+  explain_blocks(roster, now);
 }
 
 bool follows_the_others(const Roster& roster, const IslandRecord& island) {

@@ -8,9 +8,6 @@ namespace zeroband {
 // Reviews each island's phase, and fills in the rest of its view to match.
 void decide_participation(Roster& roster, Time now);
 
-// An island has waited for the round timeout, and another is still absent.
-bool someone_is_overdue(const Roster& roster, Time now);
-
 // The island has reached the operation that the others are in already. That changes nothing that
 // decide_participation() has decided.
 bool follows_the_others(const Roster& roster, const IslandRecord& island);

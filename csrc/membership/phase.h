@@ -13,11 +13,9 @@ enum class Phase : uint8_t {
   // Role::idle. The run goes on without the island.
   connected,  // It has asked for nothing yet, or what it asks for cannot begin yet.
   returning,  // It was active under its last coordinator, or is one of those that start the run.
-  late,       // It kept the others waiting for the round timeout, and was left behind.
 
   // Role::joining. It fetches the state while the run goes on.
-  syncing,       // It may enter once it has had every chunk, at whatever version.
-  late_syncing,  // It may enter only with the whole state, so that it cannot stall the run again.
+  syncing,  // It may enter once it lacks at most one round's update.
 
   // Role::active. The next operation waits for the island.
   entering,    // A newcomer that fetches the last of the state.
@@ -31,15 +29,15 @@ enum class Phase : uint8_t {
 // Enough islands want in, and this is one of them: connected -> returning.
 struct RunStarted {};
 
-// Another island has waited for this one for the round timeout: any active phase -> late.
+// The others have waited too long for it, or for its link: any active phase -> connected.
 struct Overdue {};
 
 // The run has changed to another state, so the next Review must decide afresh whether to wait for
 // this island's download: entering -> admitted, reentering -> active.
 struct StateReplaced {};
 
-// The coordinator has ended the island's operation, so it is no longer new or late:
-// entering -> reentering, admitted -> active, late -> connected, late_syncing -> syncing.
+// The coordinator has ended the island's operation, so it is no longer new:
+// entering -> reentering, admitted -> active.
 struct OperationEnded {};
 
 // The coordinator looks at the island's report. The first line that applies gives the next phase:
@@ -49,12 +47,14 @@ struct OperationEnded {};
 //   it is returning and holds the state                     active
 //   it has no operation, or a call and not the state        idle
 //   it is in step, and in a round or a call                 active
-//   the run is busy                                         joining; idle if its layout is new
+//   its layout is new, and the run is busy or a download    idle
+//     is under way
+//   the run is busy                                         joining
 //   it holds the state, or the run may wait for the rest    active
 //   otherwise                                               joining
 //
-// These are roles. A late island that is not made active stays late. One that is made active is
-// entering or reentering until it holds the state, unless it is cut off, which leaves it joining.
+// These are roles. An island that is made active is entering or reentering until it holds the
+// state, unless it is cut off, which leaves it joining.
 struct Review {
   bool eligible = false;       // It trains the run's model, and no revision stands in its way.
   bool holds = false;          // It has the run's state, as its own or as a complete download.
@@ -63,10 +63,12 @@ struct Review {
   bool joins = false;          // Its operation is a join,
   bool in_round = false;       // a round,
   bool calls = false;          // or a call.
-  bool warm = false;           // Its download has had every chunk once.
+  bool adopted = false;        // It has taken the run's state within that operation.
+  bool caught_up = false;      // It lacks only the latest round's update.
   bool pauses_run = false;     // The state can be sent to it only while the run stands still.
   bool run_busy = false;       // An operation is under way, which admitting it would restart.
-  bool layout_in_use = false;  // A new layout would change the tiling under that operation.
+  bool run_donates = false;    // Another island's download is under way.
+  bool layout_in_use = false;  // A new layout would change the tiling under either.
   bool cut_off = false;        // With it, no active island would have a link to all the others.
 };
 

@@ -8,6 +8,13 @@
 namespace zeroband {
 namespace {
 
+using namespace std::chrono_literals;
+
+// After SIGTERM an operation gets this long to end by itself.
+constexpr Time kLastWait = 1s;
+// A script that is still running after this long has chosen to go on, and its island returns.
+constexpr Time kTimeToExit = 60s;
+
 std::string describe(const Operation& operation) {
   if (operation.kind == OpKind::call) return operation.signature;
   if (operation.kind == OpKind::join) return "its first optimizer step";
@@ -75,6 +82,14 @@ void RankBarrier::on_message(Time now, uint32_t rank, RankMessage message) {
                    from.fetched = fetched;
                    merge_downloads(now, fetched.serial);
                  },
+                 [&](const Checksum& checksum) {
+                   from.checksum = checksum;
+                   merge_checksums(checksum.state);
+                 },
+                 [&](Terminating /*news*/) {
+                   if (!terminated_at_) wait_.second = now;
+                   terminated_at_ = now;
+                 },
                  [&](Heartbeat& heartbeat) {
                    if (heartbeat.held_up) links_excused_until_ = now + heartbeat_timeout_;
                    from.heartbeat = std::move(heartbeat);
@@ -106,39 +121,72 @@ void RankBarrier::merge_operations(Time now) {
 void RankBarrier::merge_votes(Time now, Id ballot) {
   Vote vote{.ballot = ballot};
   double squares = 0;
+  Id imbalance = 0;
   for (const Rank& rank : ranks_) {
     const auto done = std::ranges::find(rank.done, ballot, &Done::ballot);
     if (done == rank.done.end()) return;
     vote.digest += done->digest;
     vote.finite = vote.finite && done->finite;
+    vote.damaged = vote.damaged || done->altered;
     squares += done->squares;
+    imbalance += done->imbalance;
+  }
+  if (imbalance != 0) {  // The digest may be that of the sound replicas, or of the others.
+    vote.damaged = true;
+    vote.digest = 0;
   }
   vote.norm = vote.finite ? std::sqrt(squares) : 0;
   election_.update(now, [&](IslandProtocol& island) { island.on_done(vote); });
 }
 
 void RankBarrier::merge_downloads(Time now, uint64_t serial) {
-  const bool warm = std::ranges::all_of(ranks_, [](const Rank& rank) { return rank.fetched.warm; });
-  const bool complete = std::ranges::all_of(ranks_, [&](const Rank& rank) {
-    return rank.fetched.serial == serial && rank.fetched.complete;
-  });
-  election_.update(now, [&](IslandProtocol& island) { island.on_fetched(serial, warm, complete); });
+  Fetched all{.complete = true};
+  for (const Rank& rank : ranks_) {
+    if (rank.fetched.serial != serial) return;
+    all.remote = all.remote || rank.fetched.remote;
+    all.lagging = all.lagging || rank.fetched.lagging;
+    all.complete = all.complete && rank.fetched.complete;
+  }
+  // Once all has reached the island, the run may as well wait until its ranks have passed it on.
+  const bool kept_up = all.complete || (all.remote && !all.lagging);
+  election_.update(
+      now, [&](IslandProtocol& island) { island.on_fetched(serial, kept_up, all.complete); });
+}
+
+void RankBarrier::merge_checksums(Id state) {
+  Checksum total{state};
+  for (const Rank& rank : ranks_) {
+    if (rank.checksum.state != state) return;
+    total.sum += rank.checksum.sum;
+  }
+  directives_.emplace_back(total);
 }
 
 void RankBarrier::merge_heartbeats(Time now) {
   LinkHealth health{.settled = true, .accepts = ranks_.front().heartbeat.links.accepts};
   Metrics metrics = ranks_.front().heartbeat.metrics;
-  metrics.bytes_sent = 0;
+  metrics.bytes_sent = metrics.bytes_received = metrics.bytes_fetched = 0;
   metrics.bytes_per_second = 0;
   std::set<Id> unreachable;
+  std::set<Id> backlogged;
+  std::set<Id> hung_up;
+  std::map<Id, Route> routes;
   for (const Rank& rank : ranks_) {
     const auto& [links, measured, held_up] = rank.heartbeat;
     unreachable.insert(links.unreachable.begin(), links.unreachable.end());
+    backlogged.insert(links.backlogged.begin(), links.backlogged.end());
+    hung_up.insert(links.hung_up.begin(), links.hung_up.end());
+    for (const Route& route : links.routes) routes.emplace(route.island, route);
+    metrics.bytes_received += measured.bytes_received;
+    metrics.bytes_fetched += measured.bytes_fetched;
     health.settled = health.settled && links.settled;
     metrics.bytes_sent += measured.bytes_sent;
     metrics.bytes_per_second += measured.bytes_per_second;
   }
   health.unreachable.assign(unreachable.begin(), unreachable.end());
+  health.backlogged.assign(backlogged.begin(), backlogged.end());
+  health.hung_up.assign(hung_up.begin(), hung_up.end());
+  for (const auto& [island, route] : routes) health.routes.push_back(route);
   election_.update(now, [&](IslandProtocol& island) {
     island.on_links(std::move(health));
     island.on_metrics(metrics);
@@ -175,13 +223,28 @@ std::string RankBarrier::stragglers() const {
   return what.empty() ? "" : "rank " + list_of(late) + " of this island to reach " + what;
 }
 
+void RankBarrier::heed_sigterm(Time now) {
+  if (!terminated_at_) return;
+  const IslandProtocol& own = election_.island();
+  const bool over = now - *terminated_at_ > kTimeToExit;
+  if (!own.has_operation() || wait_.first != own.operations_taken()) {
+    wait_ = {own.operations_taken(), now};
+  }
+  const bool withdraws = !over && (withdrawn_ || now - wait_.second >= kLastWait);
+  if (over) terminated_at_.reset();
+  if (std::exchange(withdrawn_, withdraws) == withdraws) return;
+  if (withdraws) election_.withdraw(now);
+  election_.update(now, [&](IslandProtocol& island) { island.set_withdrawn(withdraws); });
+}
+
 void RankBarrier::tick(Time now) {
   if (now - std::exchange(ticked_, now) > heartbeat_timeout_ / 2) {  // This process was stopped.
     for (Rank& rank : ranks_) rank.heard = now;
     stuck_since_.reset();
   }
   const std::string fault = faulty_rank(now);
-  election_.set_present(now, fault.empty());
+  heed_sigterm(now);
+  election_.set_present(now, fault.empty() && !withdrawn_);
   const std::string stuck_on = fault.empty() ? stragglers() : fault;
   if (stuck_on != std::exchange(stuck_on_, stuck_on)) {
     directives_.emplace_back(Notice{.waiting = stuck_on, .within_island = true});

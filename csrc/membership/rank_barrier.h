@@ -23,6 +23,7 @@ class RankBarrier {
     std::deque<Operation> operations;  // Those that some other rank has not sent yet.
     std::vector<Done> done;            // For the pending operation and the concurrent call.
     Fetched fetched;
+    Checksum checksum;
     Heartbeat heartbeat;
   };
 
@@ -30,6 +31,8 @@ class RankBarrier {
   void merge_votes(Time now, Id ballot);
   void merge_downloads(Time now, uint64_t serial);
   void merge_heartbeats(Time now);
+  void merge_checksums(Id state);
+  void heed_sigterm(Time now);
   // In words, which ranks keep the island out of the run, or keep it waiting; empty if none do.
   [[nodiscard]] std::string faulty_rank(Time now) const;
   [[nodiscard]] std::string stragglers() const;
@@ -43,6 +46,9 @@ class RankBarrier {
   Time links_excused_until_{};  // A rank whose data thread is held up answers no pings.
   std::optional<Time> stuck_since_;
   std::string stuck_on_;
+  std::optional<Time> terminated_at_;
+  std::pair<uint64_t, Time> wait_;  // Since SIGTERM: which operation is pending, and since when.
+  bool withdrawn_ = false;
   std::vector<Directive> directives_;
 };
 

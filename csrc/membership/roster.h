@@ -13,13 +13,31 @@
 namespace zeroband {
 
 struct Roster {
+  // An operation to which all participants have come.
+  struct Transfer {
+    std::vector<Id> participants;
+    Time since{};
+    std::string suspect;  // In words, the links that hold it up.
+    Time suspect_since{};
+    std::optional<Time> voted_since;
+  };
+
   std::list<IslandRecord> islands;  // In order of arrival.
   StateVersion state;               // Its id is 0 until one has been chosen.
   RunTerms terms;                   // Of the offer that the state came with.
   bool started = false;
   bool redo = false;  // The operation under way needs a new attempt.
   int32_t next_index = 0;
-  std::vector<Event> events;  // Since the last view.
+  std::vector<Event> events;          // Since the last view.
+  std::optional<Time> missing_since;  // A trained state,
+  bool loss_logged = false;           // and the log has said so.
+
+  // For deadlines.h.
+  Time state_since{};
+  std::optional<Transfer> transfer;
+  Time last_transfer{};  // How long that of the last round took.
+  // Islands whose links have stalled the run, by name, and until when that is remembered.
+  std::map<std::string, Time> too_slow;
 
   void log(EventKind kind, std::string text) { events.push_back(event_of(kind, std::move(text))); }
 

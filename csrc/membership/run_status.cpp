@@ -55,7 +55,9 @@ RunStatus status_of(const Roster& roster, const EventLog& log, Time now) {
                    .settings = settings_in_force(roster),
                    .events = log.past(now)};
   for (const IslandRecord& island : roster.islands) {
-    status.islands.push_back({island.view, activity_of(island, now), island.report().metrics});
+    const Report& report = island.report();
+    status.islands.push_back(
+        {island.view, activity_of(island, now), report.metrics, report.routes, report.unreachable});
   }
   return status;
 }

@@ -1,6 +1,6 @@
 #include "membership/view_publisher.h"
 
-#include <set>
+#include <ranges>
 
 namespace zeroband {
 namespace {
@@ -25,6 +25,7 @@ StateVersion ended_after(const StateVersion& ended, const StateVersion& state) {
 }  // namespace
 
 bool ViewPublisher::publish(Roster& roster, const CoordinatorInfo& coordinator, Outbox& outbox) {
+  choose_layouts(roster);
   View next = describe(roster, coordinator);
   number(next, roster);
   roster.redo = false;
@@ -35,9 +36,30 @@ bool ViewPublisher::publish(Roster& roster, const CoordinatorInfo& coordinator, 
   const bool changed = !next.events.empty() || contents(next) != contents(view_);
   view_ = std::move(next);
   for (IslandRecord& island : roster.islands) {
-    if (changed || !island.has_view) send(island, roster, outbox);
+    if (changed || !island.has_view) send(island, outbox);
   }
   return changed;
+}
+
+// Other layouts would cut other chunks, and start every download again. So the layout of an island
+// that has gone stays for as long as a download needs it.
+void ViewPublisher::choose_layouts(Roster& roster) {
+  std::map<Id, const Layout*> needed;
+  for (IslandRecord& island : roster.islands) {
+    if (!island.report().operation) island.download_layouts.reset();
+    if (island.view.layout == 0) continue;
+    needed.emplace(island.layout, &island.offer->layout);
+    if (!island.download_layouts) continue;
+    for (const auto& [id, layout] : *island.download_layouts) needed.emplace(id, &layout);
+  }
+  if (!std::ranges::equal(std::views::keys(needed), std::views::keys(*layouts_))) {
+    Layouts layouts;
+    for (const auto& [id, layout] : needed) layouts.emplace(id, *layout);
+    layouts_ = std::make_shared<Layouts>(std::move(layouts));
+  }
+  for (IslandRecord& island : roster.islands) {
+    if (island.view.behind && island.report().operation) island.download_layouts = layouts_;
+  }
 }
 
 View ViewPublisher::describe(const Roster& roster, const CoordinatorInfo& coordinator) const {
@@ -48,12 +70,8 @@ View ViewPublisher::describe(const Roster& roster, const CoordinatorInfo& coordi
             .state = roster.state,
             .next_index = roster.next_index,
             .ended = ended_after(view_.ended, roster.state)};
-  std::set<Id> layouts;
-  for (const IslandRecord& island : roster.islands) {
-    next.islands.push_back(island.view);
-    if (island.view.layout != 0) layouts.insert(island.view.layout);
-  }
-  next.layout_ids.assign(layouts.begin(), layouts.end());
+  for (const IslandRecord& island : roster.islands) next.islands.push_back(island.view);
+  for (const auto& [id, layout] : *layouts_) next.layout_ids.push_back(id);
   std::ranges::sort(next.islands, {}, [](const IslandView& island) {
     return std::tuple(island.role != Role::active, island.seniority, std::string_view(island.name));
   });
@@ -82,17 +100,14 @@ void ViewPublisher::number(View& next, const Roster& roster) const {
   next.turn = view_.turn + (call_failed ? 1 : 0);
 }
 
-void ViewPublisher::send(IslandRecord& island, const Roster& roster, Outbox& outbox) const {
+void ViewPublisher::send(IslandRecord& island, Outbox& outbox) const {
   View copy = view_;
   copy.serial = outbox.next_serial();
   if (island.layouts_sent != view_.layout_ids) {
-    for (const Id layout : view_.layout_ids) {
-      copy.layouts.push_back(
-          std::ranges::find(roster.islands, layout, &IslandRecord::layout)->offer->layout);
-    }
+    for (const auto& [id, layout] : *layouts_) copy.layouts.push_back(layout);
     island.layouts_sent = view_.layout_ids;
   }
-  island.has_view = true;
+  island.on_view_sent(view_.state);
   outbox.send(island.connection, std::move(copy));
 }
 

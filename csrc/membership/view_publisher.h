@@ -19,11 +19,13 @@ class ViewPublisher {
   [[nodiscard]] const View& view() const { return view_; }
 
  private:
+  void choose_layouts(Roster& roster);
   [[nodiscard]] View describe(const Roster& roster, const CoordinatorInfo& coordinator) const;
   void number(View& next, const Roster& roster) const;
-  void send(IslandRecord& island, const Roster& roster, Outbox& outbox) const;
+  void send(IslandRecord& island, Outbox& outbox) const;
 
   View view_;
+  std::shared_ptr<const Layouts> layouts_ = std::make_shared<Layouts>();
 };
 
 }  // namespace zeroband

@@ -1,28 +1,44 @@
 #include "membership/waiting.h"
 
 #include "base/text.h"
+#include "membership/deadlines.h"
+#include "membership/state_choice.h"
 
 namespace zeroband {
 namespace {
 
-Reason block_of(Roster& roster, const IslandRecord& island, const Islands& active, bool busy) {
+struct Block {
+  Reason reason;
+  bool patient = false;
+};
+
+Block block_of(Roster& roster, const IslandRecord& island, const Islands& active, bool busy,
+               Time now) {
   if (roster.state.id == 0 && !island.pending(OpKind::call)) {
-    return too_few_islands(
-        roster, roster.select([](const IslandRecord& each) { return each.pending(OpKind::join); }));
+    return {why_no_start(roster, roster.select([](const IslandRecord& each) {
+      return each.pending(OpKind::join);
+    }))};
   }
   if (island.offer && roster.state.id != 0 && (!roster.matches(island) || roster.ahead(island))) {
-    return {names_of(active) + " to train the same parameters as this island"};
+    return {{names_of(active) + " to train the same parameters as this island"},
+            roster.ahead(island)};
   }
   if (!island.active()) {
     const Islands unlinked = unlinked_from(island, active);
-    return !unlinked.empty() && unlinked.size() == active.size() ? no_link_to(unlinked) : Reason();
+    if (!unlinked.empty() && unlinked.size() == active.size()) return {no_link_to(unlinked)};
+    if (island.view.role != Role::idle || island.pending(OpKind::call)) return {};
+    const Islands earlier =
+        roster.select([&](const IslandRecord& each) { return each.downloads(now); });
+    return earlier.empty() ? Block()
+                           : Block{{names_of(earlier) + " to fetch the run's state first"}, true};
   }
   if (island.phase() != Phase::admitted || (busy && island.view.taking_part)) return {};
   const Islands others = roster.select(
       [](const IslandRecord& each) { return each.active() && !is_newcomer(each.phase()); });
   if (others.empty()) return {};
-  return {names_of(others) + " to reach " +
-          (island.pending(OpKind::call) ? "the same call" : "the next round")};
+  return {{names_of(others) + " to reach " +
+           (island.pending(OpKind::call) ? "the same call" : "the next round")},
+          true};
 }
 
 }  // namespace
@@ -33,29 +49,33 @@ Reason no_link_to(const Islands& islands) {
     const std::string& address = island->profile.addresses.front();
     named.push_back(island->name() + " (" + (address.empty() ? "dials out only" : address) + ")");
   }
-  return {"a link to " + list_of(named) +
-          ": neither side can connect to the other; check firewalls, ZEROBAND_PORT and "
-          "ZEROBAND_ADVERTISE"};
+  return {
+      "a link to " + list_of(named) +
+      ": neither side can connect to the other, nor both to one relay; check firewalls, "
+      "ZEROBAND_PORT and ZEROBAND_ADVERTISE, or run `zeroband coordinator` where both reach it"};
 }
 
-Reason too_few_islands(const Roster& roster, const Islands& present) {
+Reason why_no_start(const Roster& roster, const Islands& present) {
+  if (Reason missing = missing_state(roster)) return missing;
   return {"more islands: ZEROBAND_MIN_ISLANDS is " + std::to_string(roster.min_islands()) +
               " and the run has " + (present.empty() ? "none" : "only " + names_of(present)) +
               " ready",
           Cause::too_few_islands};
 }
 
-void explain_blocks(Roster& roster) {
+void explain_blocks(Roster& roster, Time now) {
   const Islands active = roster.select(&IslandRecord::active);
   const bool busy = roster.any(&IslandRecord::waits_for_others);
   for (IslandRecord& island : roster.islands) {
     if (island.report().operation && !island.view.blocked) {
-      island.view.blocked = block_of(roster, island, active, busy);
+      Block block = block_of(roster, island, active, busy, now);
+      island.view.blocked = std::move(block.reason);
+      island.view.patient = block.patient;
     }
   }
 }
 
-std::string whom_awaited(Roster& roster) {
+std::string whom_awaited(Roster& roster, Time now) {
   const auto first = std::ranges::find_if(roster.islands, &IslandRecord::waits_for_others);
   if (first == roster.islands.end()) return "";
   const std::string what = first->pending(OpKind::call)
@@ -66,7 +86,13 @@ std::string whom_awaited(Roster& roster) {
   }
   const Islands moving = roster.select(
       [](const IslandRecord& island) { return island.view.taking_part && !island.report().vote; });
-  return moving.empty() ? "" : names_of(moving) + " to finish the transfer for " + what;
+  if (moving.empty()) {
+    const Islands lagging = lagging_joiners(roster, now);
+    return lagging.empty() ? "" : names_of(lagging) + " to catch up";
+  }
+  const bool one_link = roster.transfer && !roster.transfer->suspect.empty();
+  return (one_link ? roster.transfer->suspect : names_of(moving)) + " to finish the transfer for " +
+         what;
 }
 
 }  // namespace zeroband

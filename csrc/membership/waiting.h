@@ -6,12 +6,12 @@
 namespace zeroband {
 
 Reason no_link_to(const Islands& islands);
-Reason too_few_islands(const Roster& roster, const Islands& present);
+Reason why_no_start(const Roster& roster, const Islands& present);
 
 // Sets `blocked` on each island whose operation only a change elsewhere can help.
-void explain_blocks(Roster& roster);
+void explain_blocks(Roster& roster, Time now);
 
 // Whom the operation under way waits for; empty if nobody.
-std::string whom_awaited(Roster& roster);
+std::string whom_awaited(Roster& roster, Time now);
 
 }  // namespace zeroband

@@ -60,7 +60,15 @@ struct Notice {
 };
 ZEROBAND_RECORD(Notice, waiting, within_island)
 
-using Directive = std::variant<View, Start, Fetch, Adopt, Finish, Halt, Notice>;
+// From a rank, its part of the checksum of a state. From rank 0, the sum of all parts.
+struct Checksum {
+  Id state = 0;
+  Id sum = 0;
+};
+ZEROBAND_RECORD(Checksum, state, sum)
+
+using Directive = std::variant<View, Start, Fetch, Adopt, Finish, Halt, Notice, Event, Checksum>;
+ZEROBAND_TAG(Checksum, "checksum")
 ZEROBAND_TAG(Start, "start")
 ZEROBAND_TAG(Fetch, "fetch")
 ZEROBAND_TAG(Adopt, "adopt")
@@ -74,8 +82,10 @@ struct Done {
   Id digest = 0;
   double squares = 0;
   bool finite = true;
+  bool altered = false;  // Its state is not what it last sealed.
+  Id imbalance = 0;      // The ranks' add up to 0 if all replicas are equal.
 };
-ZEROBAND_RECORD(Done, ballot, digest, squares, finite)
+ZEROBAND_RECORD(Done, ballot, digest, squares, finite, altered, imbalance)
 
 // A connection that the ballot's all-reduce uses has broken.
 struct Failed {
@@ -85,19 +95,23 @@ ZEROBAND_RECORD(Failed, ballot)
 
 struct Fetched {
   uint64_t serial = 0;
-  bool warm = false;      // Every chunk has arrived once, at some version.
+  bool remote = false;    // It still needs chunks from other islands,
+  bool lagging = false;   // and has not yet had enough of them to gain on the run.
   bool complete = false;  // Every chunk is at the target.
   bool operator==(const Fetched&) const = default;
 };
-ZEROBAND_RECORD(Fetched, serial, warm, complete)
+ZEROBAND_RECORD(Fetched, serial, remote, lagging, complete)
 
 struct LinkHealth {
   std::vector<Id> unreachable;
   bool settled = false;  // Each link is either up or given up on.
   bool accepts = false;  // Another island has dialled this rank.
+  std::vector<Id> backlogged;
+  std::vector<Route> routes;
+  std::vector<Id> hung_up;  // See Transport::Health.
   bool operator==(const LinkHealth&) const = default;
 };
-ZEROBAND_RECORD(LinkHealth, unreachable, settled, accepts)
+ZEROBAND_RECORD(LinkHealth, unreachable, settled, accepts, backlogged, routes, hung_up)
 
 struct Heartbeat {
   LinkHealth links;
@@ -106,7 +120,13 @@ struct Heartbeat {
 };
 ZEROBAND_RECORD(Heartbeat, links, metrics, held_up)
 
-using RankMessage = std::variant<Operation, Done, Failed, Fetched, Heartbeat>;
+// The rank's process has been sent SIGTERM.
+struct Terminating {};
+BOOST_DESCRIBE_STRUCT(Terminating, (), ())
+
+using RankMessage =
+    std::variant<Operation, Done, Failed, Fetched, Heartbeat, Checksum, Terminating>;
+ZEROBAND_TAG(Terminating, "terminating")
 ZEROBAND_TAG(Operation, "operation")
 ZEROBAND_TAG(Done, "done")
 ZEROBAND_TAG(Failed, "failed")

@@ -36,9 +36,13 @@ struct Offer {
   std::string traits;             // Shown to every island, unread.
   bool adaptable = false;  // If the run has another model, tell the island instead of refusing it.
   bool pause_for_joins = false;  // Its state can be sent only while training stands still.
+  // By rank. Ranks with equal numbers have equal snapshots, which then cross between islands once.
+  std::vector<uint32_t> twins;
+  uint32_t loaded = 0;     // Ranks the evidence that the script has loaded weights.
+  bool other_run = false;  // The state is from a checkpoint that a run of another name saved.
 };
 ZEROBAND_RECORD(Offer, model, layout, policy, settings, hardware, traits, adaptable,
-                pause_for_joins)
+                pause_for_joins, twins, loaded, other_run)
 
 // A call that the script makes while a round is in flight. It runs beside the round, among the same
 // islands. If the round commits first, it becomes an ordinary operation.
@@ -49,6 +53,15 @@ struct ConcurrentCall {
   bool operator==(const ConcurrentCall&) const = default;
 };
 ZEROBAND_RECORD(ConcurrentCall, operation, vote, failed)
+
+// The most trained state that an island without the run's state knows to have existed.
+struct Heard {
+  Id history = 0;  // 0 if it is not known.
+  uint64_t round = 0;
+  uint64_t work = 0;
+  bool operator==(const Heard&) const = default;
+};
+ZEROBAND_RECORD(Heard, history, round, work)
 
 struct Report {
   uint64_t seen = 0;     // The serial of the coordinator's latest message.
@@ -62,20 +75,30 @@ struct Report {
   Id failed = 0;  // A ballot that cannot finish.
   std::optional<ConcurrentCall> call;
   uint32_t calls_beside = 0;  // The script's calls that have committed beside this round.
-  bool warm = false;  // A download has had every chunk once, and the island's links are settled.
-  Id fetched = 0;     // A state that has been downloaded whole.
+  Heard heard;
+  Id kept_up = 0;        // A state during which its download has gained on the run.
+  bool ready = false;    // Its download is complete, and each of its links is up or given up on.
+  bool adopted = false;  // It has taken the run's state within its operation.
+  Id fetched = 0;        // A state that has been downloaded whole.
   std::vector<Id> unreachable;
+  std::vector<Id> backlogged;  // Sorted. See Transport::Health.
+  std::vector<Route> routes;
   bool accepts = false;  // Another island has dialled this one.
   int32_t index = -1;
   bool index_firm = false;  // The index comes from a checkpoint or from training.
   int32_t next_index = 0;
   uint64_t seniority = 0;
   Metrics metrics;
+  // It has a running run's trained state, and may go on from that whatever it has heard.
+  [[nodiscard]] bool is_trained() const { return live && state.id != 0 && state.work > 0; }
+  void hear_of(const StateVersion& other) {
+    if (!is_trained() && other.work > heard.work) heard = {other.history, other.round, other.work};
+  }
   bool operator==(const Report&) const = default;
 };
 ZEROBAND_RECORD(Report, seen, attempt, state, live, active, wants_in, operation, vote, failed, call,
-                calls_beside, warm, fetched, unreachable, accepts, index, index_firm, next_index,
-                seniority, metrics)
+                calls_beside, heard, kept_up, ready, adopted, fetched, unreachable, backlogged,
+                routes, accepts, index, index_firm, next_index, seniority, metrics)
 
 // Another island, as far as one needs to know it to find it again.
 struct Peer {
@@ -95,15 +118,17 @@ struct Hello {
   std::vector<Outcome> outcomes;
   std::vector<Peer> peers;         // Those that it expects to follow it here.
   std::vector<std::string> known;  // Addresses at which the run may have other coordinators.
+  std::vector<Layout> layouts;     // Those that its download's chunks were cut for.
 };
-ZEROBAND_RECORD(Hello, run, profile, offer, report, outcomes, peers, known)
+ZEROBAND_RECORD(Hello, run, profile, offer, report, outcomes, peers, known, layouts)
 
 // The coordinator's heartbeat.
 struct Ping {
   uint64_t serial = 0;
   std::string waiting;
+  uint64_t progress = 0;  // Changes whenever any island takes a step or receives data.
 };
-ZEROBAND_RECORD(Ping, serial, waiting)
+ZEROBAND_RECORD(Ping, serial, waiting, progress)
 
 // The island's state is corrupt: it must fetch the run's.
 struct Discard {

@@ -9,7 +9,7 @@
 namespace zeroband {
 
 BOOST_DEFINE_ENUM_CLASS(EventKind, other, started, joined, left, lost, late, refused,
-                        state_replaced, state_lost, state_repaired, non_finite, clipped)
+                        state_replaced, state_lost, state_repaired, non_finite, clipped, slow_link)
 BOOST_DEFINE_ENUM_CLASS(Severity, info, warning)
 
 struct Event {
@@ -18,6 +18,7 @@ struct Event {
   std::string text;
 };
 ZEROBAND_RECORD(Event, kind, severity, text)
+ZEROBAND_TAG(Event, "event")
 
 // Islands coming and going are routine. Everything else needs the user's attention.
 inline Event event_of(EventKind kind, std::string text) {
@@ -28,7 +29,7 @@ inline Event event_of(EventKind kind, std::string text) {
 }
 
 BOOST_DEFINE_ENUM_CLASS(Cause, other, timed_out, too_few_islands, other_run, unrelated_history,
-                        run_ended)
+                        run_ended, state_lost, diverged, too_slow, terminated)
 
 // Empty text means that there is none.
 struct Reason {

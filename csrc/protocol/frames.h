@@ -45,6 +45,8 @@ enum class Purpose : uint32_t {
   round = 2,     // The all-reduce of a round.
   transfer = 3,  // State for an island that is behind.
   call = 4,      // The all-reduce of a call on the global group.
+  relay = 5,     // To a relay: splice me to the rank that is named, or else to your coordinator.
+  park = 6,      // To a relay: I am the rank that is named, and wait for whoever asks for it.
 };
 
 struct Greeting {
@@ -54,6 +56,11 @@ struct Greeting {
   VersionRange versions = kProtocolVersions;  // As in the preamble, which TLS does not protect.
   Id from_island = 0;
   Id to_island = 0;
+
+  // A control connection names no ranks. It has a random id in place of `from_island`, and counts
+  // in `to_rank` the times that it has been dialled again.
+  [[nodiscard]] Id resumption_id() const { return purpose == Purpose::control ? from_island : 0; }
+  [[nodiscard]] bool is_for_relay() const { return purpose >= Purpose::relay; }
 };
 
 // A frame of any other type is from a newer release, and is skipped.
@@ -103,10 +110,17 @@ struct TransferFields {
   uint64_t round = 0;    // The least that the donor must have committed.
 };
 
+struct PingFields {
+  uint64_t floor = 0;  // The sender will send no frame with a lower serial.
+  std::array<uint64_t, 4> unused{};
+};
+
 struct FrameHeader {
   FrameType type = FrameType::ping;
   uint32_t length = 0;
   std::array<uint64_t, 5> words{};  // Their meaning depends on the type.
+  uint64_t serial = 0;              // On the link, and kept if the frame is sent again. 0: none.
+  uint64_t acknowledged = 0;        // The serial that was last taken from this connection.
 
   template <class Fields>
   static FrameHeader of(FrameType type, const Fields& fields) {
@@ -130,7 +144,7 @@ struct UpdateHeader {
   float momentum = 0;
 };
 
-static_assert(sizeof(Preamble) == 8 && sizeof(Greeting) == 32 && sizeof(FrameHeader) == 48 &&
+static_assert(sizeof(Preamble) == 8 && sizeof(Greeting) == 32 && sizeof(FrameHeader) == 64 &&
               sizeof(UpdateHeader) == 16);
 
 // These throw PeerError on a record that no release would send.

@@ -31,8 +31,8 @@ struct Operation {
   // A round asks for a revision in its place; a join waits for the run to reach its next model.
   bool revises = false;
   uint64_t total = 0;  // The step at which this island's training ends; 0 if unknown.
-  uint32_t closing =
-      0;                // Rounds to the final model, this one included; 0 until `total` is reached.
+  // Rounds to the final model, this one included; 0 until `total` is reached.
+  uint32_t closing = 0;
   double pace = 0;      // Seconds a step; 0 if it is not measured.
   bool yields = false;  // A call of zeroband's own, which lets the script's calls go first.
   bool operator==(const Operation&) const = default;
@@ -46,9 +46,10 @@ struct Vote {
   Id digest = 0;  // Of the state that the round started from; 0 abstains.
   double norm = 0;
   bool finite = true;
+  bool damaged = false;  // Its state has changed since it was sealed, or its replicas differ.
   bool operator==(const Vote&) const = default;
 };
-ZEROBAND_RECORD(Vote, ballot, digest, norm, finite)
+ZEROBAND_RECORD(Vote, ballot, digest, norm, finite, damaged)
 
 // One island's part in a commit. The last four fields are its operation's.
 struct Contributor {

@@ -54,15 +54,21 @@ struct StateVersion {
   bool revising = false;
   uint64_t end = 0;  // The total of steps at which this state is the final model; else 0.
   RoundPlan plan;    // Of the next round.
+
+  uint32_t loaded = 0;     // Of a first or revised state: see Offer.
+  Id epoch = 0;            // Drawn whenever the run starts or resumes.
+  uint64_t island_ms = 0;  // Within the epoch: each round's length, times the islands that worked.
+  double peak = 0;         // The largest norm for each step that a round has let through.
+  uint32_t settling = 0;   // Rounds to come in which a revision may explain a larger norm.
   bool operator==(const StateVersion&) const = default;
 };
 ZEROBAND_RECORD(StateVersion, id, history, model, round, work, step, islands, first, revision,
-                revising, end, plan)
+                revising, end, plan, loaded, epoch, island_ms, peak, settling)
 
 // Most work wins. The order is total, and a state outranks its ancestors.
 inline bool outranks(const StateVersion& a, const StateVersion& b) {
-  return std::tie(a.work, a.revision, a.islands, b.first, a.round, a.id) >
-         std::tie(b.work, b.revision, b.islands, a.first, b.round, b.id);
+  return std::tie(a.work, a.revision, a.loaded, a.islands, b.first, a.round, a.id) >
+         std::tie(b.work, b.revision, b.loaded, b.islands, a.first, b.round, b.id);
 }
 
 }  // namespace zeroband

@@ -1,6 +1,7 @@
 // What `zeroband status` asks of a coordinator, and is told.
 #pragma once
 
+#include "protocol/route.h"
 #include "protocol/view.h"
 
 namespace zeroband {
@@ -19,10 +20,13 @@ struct Metrics {
   double seconds_running = 0;
   double round_seconds = 0;
   double norm = 0;
+  uint64_t bytes_received = 0;  // In all-reduces.
+  uint64_t bytes_fetched = 0;   // In downloads.
+  double fetched = 0;           // The part of its present download that has arrived.
   bool operator==(const Metrics&) const = default;
 };
 ZEROBAND_RECORD(Metrics, steps, bytes_sent, bytes_per_second, seconds_waiting, seconds_running,
-                round_seconds, norm)
+                round_seconds, norm, bytes_received, bytes_fetched, fetched)
 
 struct StatusRequest {
   std::string run;  // Empty for whichever run is there.
@@ -33,8 +37,10 @@ struct IslandStatus {
   IslandView view;
   std::string activity;
   Metrics metrics;
+  std::vector<Route> routes;  // Those that are not simply direct.
+  std::vector<Id> unreachable;
 };
-ZEROBAND_RECORD(IslandStatus, view, activity, metrics)
+ZEROBAND_RECORD(IslandStatus, view, activity, metrics, routes, unreachable)
 
 struct PastEvent {
   double seconds_ago = 0;

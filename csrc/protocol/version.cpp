@@ -3,8 +3,8 @@
 namespace zeroband {
 namespace {
 
-// Earlier versions refuse every field and message that they do not know.
-constexpr uint16_t kFirstTolerantVersion = 3;
+// Earlier versions have other frame headers, so no release speaks them beside a later one.
+constexpr uint16_t kFirstTolerantVersion = 4;
 
 std::string describe(VersionRange range) {
   const std::string oldest = std::to_string(range.oldest);

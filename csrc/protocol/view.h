@@ -30,13 +30,14 @@ struct IslandView {
   double share = 0;  // Of the chunks, which it sums.
   double scale = 1;  // For its pseudo-gradient in this round.
   std::string traits;
-  Reason blocked;  // What it waits for, if only a change elsewhere can help.
+  Reason blocked;        // What it waits for, if only a change elsewhere can help.
+  bool patient = false;  // That wait may go on for as long as the run makes progress.
 
   [[nodiscard]] bool can_donate() const { return role == Role::active && !behind; }
   bool operator==(const IslandView&) const = default;
 };
 ZEROBAND_RECORD(IslandView, id, name, addresses, role, taking_part, behind, founder, accepts, index,
-                seniority, layout, share, scale, traits, blocked)
+                seniority, layout, share, scale, traits, blocked, patient)
 
 // Enough about a coordinator to say which of two should give way.
 struct CoordinatorInfo {

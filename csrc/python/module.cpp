@@ -12,6 +12,7 @@
 #include "diloco/plan.h"
 #include "python/json.h"
 #include "runtime/session.h"
+#include "runtime/sigterm.h"
 #include "runtime/standalone_coordinator.h"
 #include "runtime/status_client.h"
 
@@ -122,6 +123,8 @@ void bind_state(py::module_& module) {
           Unlocked());
   py::class_<OuterOptimizer, Mode, std::shared_ptr<OuterOptimizer>>(module, "OuterOptimizer")
       .def(py::init(&mode_for<OuterOptimizer>))
+      .def("seal", &OuterOptimizer::seal, Unlocked())
+      .def("seals", &OuterOptimizer::seals, Unlocked())
       .def("anchor", &OuterOptimizer::anchor)
       .def("momentum", &OuterOptimizer::momentum);
   py::class_<GradientMean, Mode, std::shared_ptr<GradientMean>>(module, "GradientMean")
@@ -149,6 +152,9 @@ bool same_objects(const py::list& a, const py::list& b) {
 
 // Python's signal module can neither read nor put back a handler that was installed from C.
 void bind_signals(py::module_& module) {
+  module.def("watch_sigterm", watch_sigterm);
+  module.def("note_sigterm", note_sigterm);
+  module.def("latest_sigterm", [] { return latest_sigterm().count(); });
   using Action = struct sigaction;
   py::class_<Action>(module, "SignalAction")
       .def(py::init([](int number) {
@@ -188,6 +194,8 @@ void bind_schedule_records(py::module_& module) {
       .def_readonly("step", &StateVersion::step)
       .def_readonly("islands", &StateVersion::islands)
       .def_readonly("first", &StateVersion::first)
+      .def_readonly("history", &StateVersion::history)
+      .def_readonly("loaded", &StateVersion::loaded)
       .def_readonly("revising", &StateVersion::revising)
       .def_readonly("end", &StateVersion::end);
 }
@@ -226,6 +234,8 @@ void bind_schedules(py::module_& module) {
                                     : std::nullopt);
            })
       .def("take_back_round", &Schedule::take_back_round)
+      .def("abandon", &Schedule::abandon)
+      .def_property_readonly("joined", &Schedule::joined)
       .def("mark_final", &Schedule::mark_final)
       .def("set_state_id", &Schedule::set_state_id)
       .def("revise", &Schedule::revise)
@@ -248,14 +258,17 @@ void bind_schedules(py::module_& module) {
       .def("count_step", &GradientSchedule::count_step)
       .def("close_turn", &GradientSchedule::close_turn)
       .def_property_readonly("delayed", &GradientSchedule::delayed)
-      .def_property_readonly("joined", &GradientSchedule::joined)
       .def_property_readonly("landed", &GradientSchedule::landed)
       .def_property_readonly("compares_weights", &GradientSchedule::compares_weights)
       .def("begin", &GradientSchedule::begin);
 }
 
 void bind_session(py::module_& module) {
-  py::class_<Access>(module, "Access").def(py::init<std::vector<int>, std::string, bool>());
+  py::class_<HttpProxy>(module, "HttpProxy")
+      .def(py::init<std::string, std::string, std::vector<std::string>>())
+      .def("serves", &HttpProxy::serves);
+  py::class_<Access>(module, "Access")
+      .def(py::init<std::vector<int>, std::string, bool, HttpProxy>());
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init([](const std::string& config, const Access& access) {
         return std::make_shared<Session>(from_json<SessionConfig>(config), access);
@@ -263,7 +276,9 @@ void bind_session(py::module_& module) {
       .def("close", &Session::close, Unlocked())
       .def("claim_index", &Session::claim_index)
       .def("prepare_for_calls", &Session::prepare_for_calls)
-      .def("attach", &Session::attach)
+      .def("attach", &Session::attach, Unlocked())
+      .def("add_to_checksum",
+           [](Session& session, Id state, Id part) { session.add_to_checksum({state, part}); })
       .def("submit",
            [](Session& session, Operation operation, std::string note, const Arrays& given,
               Id digest) {
@@ -284,10 +299,7 @@ void bind_session(py::module_& module) {
              std::fill_n(data.data(), count, std::byte{0});
              return session.submit(request_for({.kind = CallKind::all_reduce, .data = data}));
            })
-      .def("provide_snapshot",
-           [](Session& session, std::shared_ptr<Work> work, const py::bytes& snapshot) {
-             session.provide_snapshot(std::move(work), Buffer::copy_of(std::string_view(snapshot)));
-           })
+      .def("provide_snapshot", &Session::provide_snapshot)
       .def("set_metrics",
            [](Session& session, uint64_t steps, double waiting, double running, double round) {
              session.set_metrics({.steps = steps,
@@ -318,8 +330,7 @@ void bind_session(py::module_& module) {
   module.def(
       "request_status",
       [](const std::string& address, const std::string& run, const Access& access, double seconds) {
-        const Security security(access.token, access.insecure);
-        return to_json(request_status(security, address, run, from_seconds(seconds)));
+        return to_json(request_status(access.network(), address, run, from_seconds(seconds)));
       },
       Unlocked());
 }

@@ -4,7 +4,7 @@
 
 namespace zeroband {
 
-ChannelClient::ChannelClient(Loop& loop, const Security& security, const SessionConfig& config,
+ChannelClient::ChannelClient(Loop& loop, const Network& network, const SessionConfig& config,
                              Deliver deliver)
     : deliver_(std::move(deliver)),
       heartbeat_timeout_(config.profile.heartbeat_timeout_ms),
@@ -24,7 +24,7 @@ ChannelClient::ChannelClient(Loop& loop, const Security& security, const Session
                           .from_rank = config.rank,
                           .from_island = config.profile.id,
                           .to_island = config.profile.id};
-  connection_.emplace(loop, security, address, greeting,
+  connection_.emplace(loop, network, address, greeting,
                       MessageConnection::Handlers{on_message, on_lost});
 }
 

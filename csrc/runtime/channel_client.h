@@ -9,7 +9,7 @@ namespace zeroband {
 
 class ChannelClient final : public RankChannel {
  public:
-  ChannelClient(Loop& loop, const Security& security, const SessionConfig& config, Deliver deliver);
+  ChannelClient(Loop& loop, const Network& network, const SessionConfig& config, Deliver deliver);
 
   void send(RankMessage message) override;
   void leave() override { connection_.reset(); }

@@ -18,7 +18,7 @@ ElectionConfig election_config(const SessionConfig& config) {
 
 }  // namespace
 
-ChannelServer::ChannelServer(Loop& loop, const Security& security, const SessionConfig& config,
+ChannelServer::ChannelServer(Loop& loop, const Network& network, const SessionConfig& config,
                              Deliver deliver)
     : loop_(loop),
       island_(config.profile.id),
@@ -27,14 +27,14 @@ ChannelServer::ChannelServer(Loop& loop, const Security& security, const Session
       election_(election_config(config), IslandProtocol(config.profile, config.index_wish),
                 clock_now()),
       barrier_(election_, config.profile, clock_now()),
-      driver_(loop, security, election_, [this] { send_directives(); }),
+      driver_(loop, network, election_, [this] { send_directives(); }),
       timer_(loop, kTick, [this] { tick(); }) {
   driver_.flush();
 }
 
 void ChannelServer::accept(const Opened& opened) {
   const Greeting& greeting = opened.greeting;
-  if (greeting.purpose == Purpose::control) return driver_.accept(opened.stream);
+  if (greeting.purpose == Purpose::control) return driver_.accept(opened);
   const uint32_t rank = greeting.from_rank;
   if (greeting.from_island != island_ || rank == 0 || rank >= clients_.size() ||
       !clients_[rank].backlog) {
@@ -49,7 +49,7 @@ void ChannelServer::accept(const Opened& opened) {
     driver_.flush();
   };
   Client& client = clients_[rank];
-  client.connection.emplace(loop_, opened.stream, MessageConnection::Handlers{on_message, on_lost});
+  client.connection.emplace(loop_, opened, MessageConnection::Handlers{on_message, on_lost});
   for (const std::string& text : *client.backlog) client.connection->send(text);
   client.backlog.reset();
 }

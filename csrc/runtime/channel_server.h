@@ -10,11 +10,12 @@ namespace zeroband {
 
 class ChannelServer final : public RankChannel {
  public:
-  ChannelServer(Loop& loop, const Security& security, const SessionConfig& config, Deliver deliver);
+  ChannelServer(Loop& loop, const Network& network, const SessionConfig& config, Deliver deliver);
 
   void send(RankMessage message) override { hear(0, std::move(message)); }
   void accept(const Opened& opened) override;
   void update_island(const std::function<void(IslandProtocol&)>& change) override;
+  [[nodiscard]] std::string coordinator_address() const override { return election_.followed(); }
   void leave() override;
   [[nodiscard]] bool drained() const override;
 

@@ -8,16 +8,40 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Time kTimeToSpeak = 10s;
+constexpr Time kPingGap = 200ms;
 constexpr Time kTimeToClose = 2s;
 // The election times out those that it knows. This only clears away the rest.
 constexpr Time kLongestSilence = 1h;
 
+// A round's note grows with the model, and every report repeats it until the round commits. That
+// can fill a slow link, so a connection carries each note once, and then this in its place.
+constexpr std::string_view kSameNote = "=";
+
+// Null unless the message is a report with a note.
+std::string* note_in(Message& message) {
+  auto* report = std::get_if<Report>(&message);
+  const bool has_note = report != nullptr && report->operation && !report->operation->note.empty();
+  return has_note ? &report->operation->note : nullptr;
+}
+
+void abridge(Message& message, std::string& last_note) {
+  std::string* note = note_in(message);
+  if (note != nullptr && std::exchange(last_note, *note) == *note) *note = kSameNote;
+}
+
+void restore(Message& message, std::string& last_note) {
+  std::string* note = note_in(message);
+  if (note == nullptr) return;
+  if (*note != kSameNote) last_note = *note;
+  *note = last_note;
+}
+
 }  // namespace
 
-ControlDriver::ControlDriver(Loop& loop, const Security& security, Election& election,
+ControlDriver::ControlDriver(Loop& loop, const Network& network, Election& election,
                              std::function<void()> after)
     : loop_(loop),
-      security_(security),
+      network_(network),
       election_(election),
       after_(std::move(after)),
       timer_(loop, 25ms, [this] { tick(); }) {}
@@ -29,6 +53,7 @@ MessageConnection::Handlers ControlDriver::handlers_for(ConnectionId id) {
         if (entry.closing) return;
         auto message = parse<Message>(text);
         if (!message) return;
+        restore(*message, entry.note_heard);
         // Dialled connections have odd ids.
         entry.spoke = entry.spoke || id % 2 == 1 || std::holds_alternative<Hello>(*message);
         if (entry.spoke) entry.deadline = clock_now() + kLongestSilence;
@@ -38,7 +63,15 @@ MessageConnection::Handlers ControlDriver::handlers_for(ConnectionId id) {
       [this, id](ConnectionError error, const std::string& detail) { lose(id, error, detail); }};
 }
 
-void ControlDriver::accept(std::shared_ptr<Stream> stream) {
+void ControlDriver::accept(const Opened& opened) {
+  if (opened.greeting.to_rank != 0 || Lifeline::is_meant_by(opened.greeting)) {
+    const auto earlier = std::ranges::find_if(connections_, [&](const auto& entry) {
+      return entry.first % 2 == 0 && opened.greeting.resumption_id() != 0 &&
+             entry.second.connection.value().resumption_id() == opened.greeting.resumption_id();
+    });
+    if (earlier != connections_.end()) earlier->second.connection.value().accept(opened);
+    return;
+  }
   const auto silent = [](const auto& entry) { return entry.first % 2 == 0 && !entry.second.spoke; };
   if (std::cmp_greater_equal(std::ranges::count_if(connections_, silent), kMaxSilentPeers)) {
     connections_.erase(std::ranges::find_if(connections_, silent));
@@ -47,22 +80,24 @@ void ControlDriver::accept(std::shared_ptr<Stream> stream) {
   last_accepted_ += 2;
   Entry& entry = connections_[last_accepted_];
   entry.deadline = clock_now() + kTimeToSpeak;
-  entry.connection.emplace(loop_, std::move(stream), handlers_for(last_accepted_));
+  entry.connection.emplace(loop_, opened, handlers_for(last_accepted_));
 }
 
 void ControlDriver::flush() {
-  for (const Action& action : election_.take_actions()) {
+  for (Action& action : election_.take_actions()) {
     if (const auto* dial = std::get_if<Dial>(&action)) {
       Entry& entry = connections_[dial->connection];
       entry.deadline = clock_now() + kLongestSilence;
-      entry.connection.emplace(loop_, security_, dial->address, Greeting(),
+      entry.connection.emplace(loop_, network_, dial->address,
+                               Greeting{.from_island = random_() | 1},
                                handlers_for(dial->connection));
       continue;
     }
-    const auto& [id, message] = std::get<Send>(action);
+    auto& [id, message] = std::get<Send>(action);
     const auto found = connections_.find(id);
     if (found == connections_.end() || found->second.closing) continue;
     if (message) {
+      abridge(*message, found->second.note_sent);
       found->second.connection.value().send(serialise(*message));
     } else {
       close(id);
@@ -94,9 +129,27 @@ void ControlDriver::lose(ConnectionId id, ConnectionError error, const std::stri
   flush();
 }
 
+// A model's description can take longer than the heartbeat timeout to cross a slow link. So part of
+// a message counts as life, and its sender is pinged meanwhile.
+void ControlDriver::note_life(ConnectionId id, Entry& entry) {
+  MessageConnection& connection = entry.connection.value();
+  if (entry.closing || std::exchange(entry.heard, connection.heard()) == connection.heard()) return;
+  if (connection.in_mid_message()) {
+    entry.deadline = std::max(entry.deadline, clock_now() + kTimeToSpeak);
+    connection.keep_alive(kPingGap);
+  }
+  election_.on_heard(clock_now(), id);
+}
+
 void ControlDriver::tick() {
   std::vector<ConnectionId> overdue;
-  for (const auto& [id, entry] : connections_) {
+  for (auto& [id, entry] : connections_) {
+    note_life(id, entry);
+    if (id % 2 == 1 && entry.spoke && !entry.closing) {
+      entry.connection.value().hold_lifeline();
+      // Some firewalls reset only the end that sends, and the dialler must know in time to resume.
+      entry.connection.value().keep_alive(kPingGap);
+    }
     if (clock_now() > entry.deadline) overdue.push_back(id);
   }
   for (const ConnectionId id : overdue) lose(id, ConnectionError::unreachable, "no answer");

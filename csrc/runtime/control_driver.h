@@ -1,6 +1,8 @@
 // Gives an election its sockets and its clock.
 #pragma once
 
+#include <random>
+
 #include "membership/election.h"
 #include "transport/message_connection.h"
 
@@ -12,10 +14,10 @@ class ControlDriver {
   static constexpr size_t kMaxConnections = 4096;
 
   // `after` runs whenever the election may have changed.
-  ControlDriver(Loop& loop, const Security& security, Election& election,
+  ControlDriver(Loop& loop, const Network& network, Election& election,
                 std::function<void()> after);
 
-  void accept(std::shared_ptr<Stream> stream);
+  void accept(const Opened& opened);
   // Carries out the election's actions.
   void flush();
   // Nothing that the election has said is still on its way.
@@ -26,6 +28,9 @@ class ControlDriver {
   struct Entry {
     std::optional<MessageConnection> connection;
     Time deadline{};  // To speak, to speak again, or to finish closing.
+    Time heard{};
+    std::string note_sent;
+    std::string note_heard;
     bool spoke = false;
     bool closing = false;
   };
@@ -33,14 +38,16 @@ class ControlDriver {
   MessageConnection::Handlers handlers_for(ConnectionId id);
   void close(ConnectionId id);
   void lose(ConnectionId id, ConnectionError error, const std::string& detail);
+  void note_life(ConnectionId id, Entry& entry);
   void tick();
 
   Loop& loop_;
-  const Security& security_;
+  const Network& network_;
   Election& election_;
   std::function<void()> after_;
   std::map<ConnectionId, Entry> connections_;
   ConnectionId last_accepted_ = 0;
+  std::mt19937_64 random_{std::random_device()()};
   Timer timer_;
 };
 

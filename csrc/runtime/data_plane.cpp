@@ -79,6 +79,10 @@ void DataPlane::on_directive(Directive directive) {
                  [&](const Adopt& order) { rounds_.adopt(order.state); },
                  [&](const Finish& order) { finish(order); },
                  [&](const Halt& order) { halt(order.reason); },
+                 [&](Event& event) { status_.log(std::move(event)); },
+                 [&](const Checksum& total) {
+                   status_.post([&](Status& status) { status.checksum = total; });
+                 },
                  [&](const Notice& notice) {
                    status_.post([&](Status& status) {
                      (notice.within_island ? status.waiting_within_island : status.waiting) =
@@ -111,6 +115,7 @@ void DataPlane::on_view(View view) {
 void DataPlane::update_links() {
   if (failure_) return;
   rounds_.on_view(*view_, layouts_);
+  transport_.use_relays(relays_in(*view_, config_));
   transport_.want(links_needed(*view_, config_, makes_calls_, rounds_.mode(), rounds_.tiling()));
 }
 
@@ -192,21 +197,38 @@ void DataPlane::report_download() {
   if (progress && *progress != std::exchange(reported_, *progress)) tell_rank_zero_(*progress);
 }
 
+void DataPlane::check_download() {
+  Fetcher& fetcher = rounds_.fetcher();
+  const Profile& profile = config_.profile;
+  const Time limit =
+      Time(profile.round_timeout_ms) + (kHeartbeatsOfGrace * Time(profile.heartbeat_timeout_ms));
+  const bool fruitless = fetcher.fruitless_ticks() * kTick > limit;
+  if (!fruitless && fetcher.losing_ticks() * kTick <= limit) return;
+  fetcher.stop();
+  if (fruitless) {
+    const bool pauses = rounds_.mode()->model()->offer.pause_for_joins;
+    throw PeerError(gave_up_on({"any more of the run's state to arrive"}).text +
+                    (pauses ? ". In ddp and dpu modes it is sent only while the others are in a "
+                              "step: if they pause for that long, raise the timeout here"
+                            : ""));
+  }
+  throw PeerError(
+      "this island cannot catch up: the run makes updates faster than its link brings them. Send "
+      "less with a larger ZEROBAND_SYNC_EVERY or ZEROBAND_CODEC=int4, or raise "
+      "ZEROBAND_ROUND_TIMEOUT at every island, so that the run waits for this link");
+}
+
 void DataPlane::tick(Time now) {
   now_ = now;
   const Reducer& reducer = rounds_.reducer().running() ? rounds_.reducer() : calls_.reducer();
   transport_.tick(reducer.running());
   Fetcher& fetcher = rounds_.fetcher();
   fetcher.tick();
-  const Profile& profile = config_.profile;
-  if (fetcher.fruitless_ticks() * kTick >
-      Time(profile.round_timeout_ms) + (kHeartbeatsOfGrace * Time(profile.heartbeat_timeout_ms))) {
-    fetcher.stop();
-    throw PeerError(gave_up_on({"any more of the run's state to arrive"}).text);
-  }
+  check_download();
   report_download();
   std::optional<Heartbeat> heartbeat = monitor_.tick(now);
   if (!heartbeat) return;
+  heartbeat->metrics.fetched = fetcher.fraction();
   status_.post([&](Status& status) {
     status.bytes_sent = heartbeat->metrics.bytes_sent;
     status.fraction = reducer.running() ? reducer.fraction() : fetcher.fraction();

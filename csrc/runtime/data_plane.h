@@ -37,6 +37,8 @@ class DataPlane {
   void submit(Request request);
   void provide_snapshot(const std::shared_ptr<Work>& work, const Buffer& snapshot);
   void set_metrics(const Metrics& metrics) { monitor_.set_metrics(metrics); }
+  // Once every rank has given its part for one state, the sum appears in the status of each.
+  void add_to_checksum(const Checksum& part) { tell_rank_zero_(part); }
 
   // An exception from either of these, or from the executor's tasks, must halt the island.
   void on_directive(Directive directive);
@@ -57,6 +59,7 @@ class DataPlane {
   void on_frame(const LinkKey& from, Frame frame);
   void on_break(const LinkKey& link);
   void report_download();
+  void check_download();
 
   SessionConfig config_;
   Transport& transport_;

@@ -14,15 +14,23 @@ void LinkMonitor::on_break(Id island, Time now) {
 }
 
 std::optional<Heartbeat> LinkMonitor::tick(Time now) {
-  auto [unreachable, settled, accepts] = transport_.health();
+  auto [unreachable, settled, accepts, backlogged, routes, hung_up] = transport_.health();
   for (const auto& [island, streak] : streaks_) {
     if (streak.unusable) unreachable.insert(island);
   }
-  LinkHealth health{{unreachable.begin(), unreachable.end()}, settled, accepts};
+  LinkHealth health{{unreachable.begin(), unreachable.end()},
+                    settled,
+                    accepts,
+                    {backlogged.begin(), backlogged.end()}};
+  for (auto& [island, route] : routes) health.routes.push_back(std::move(route));
+  health.hung_up.assign(hung_up.begin(), hung_up.end());
   if (health == reported_ && now - reported_at_ < heartbeat_period(timeout_)) return std::nullopt;
   reported_ = std::move(health);
   reported_at_ = now;
   metrics_.bytes_sent = transport_.bytes_sent();
+  metrics_.bytes_received =
+      transport_.bytes_received(Purpose::round) + transport_.bytes_received(Purpose::call);
+  metrics_.bytes_fetched = transport_.bytes_received(Purpose::transfer);
   metrics_.bytes_per_second = transport_.bytes_per_second();
   return Heartbeat{reported_, metrics_};
 }

@@ -18,9 +18,10 @@ class RankChannel {
   virtual ~RankChannel() = default;
   // To rank 0.
   virtual void send(RankMessage message) = 0;
-  // These two take effect on rank 0 only.
+  // These three take effect on rank 0 only.
   virtual void accept(const Opened& /*opened*/) {}
   virtual void update_island(const std::function<void(IslandProtocol&)>& /*change*/) {}
+  [[nodiscard]] virtual std::string coordinator_address() const { return ""; }
   // Leaves the run; drained() turns true once the others have been told.
   virtual void leave() = 0;
   [[nodiscard]] virtual bool drained() const = 0;

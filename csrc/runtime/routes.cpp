@@ -5,6 +5,8 @@
 namespace zeroband {
 namespace {
 
+constexpr size_t kMaxRelays = 16;
+
 using Ranks = std::set<uint32_t>;
 
 // Chunk c of a call is held by rank c mod size in each island.
@@ -89,6 +91,27 @@ std::map<LinkKey, std::string> links_needed(const View& view, const SessionConfi
     }
   }
   return links;
+}
+
+std::vector<std::string> relays_in(const View& view, const SessionConfig& self) {
+  std::vector<std::string> relays;
+  const auto add = [&](const std::string& address) {
+    if (address.empty() || relays.size() == kMaxRelays) return;
+    if (std::ranges::find(relays, address) == relays.end()) relays.push_back(address);
+  };
+  // A site often cannot dial its own public address.
+  const auto address_of = [&](Id island, const std::string& advertised) {
+    return island == self.profile.id ? self.siblings.front() : advertised;
+  };
+  if (self.holds_seed) add(self.siblings.front());
+  std::ranges::for_each(self.seeds, add);
+  add(address_of(view.coordinator.id, view.coordinator.address));
+  for (const IslandView& island : view.islands) {
+    if (island.accepts && !island.addresses.empty()) {
+      add(address_of(island.id, island.addresses.front()));
+    }
+  }
+  return relays;
 }
 
 }  // namespace zeroband

@@ -1,4 +1,4 @@
-// Which links a rank needs under a view.
+// Which links a rank needs under a view, and which relays may carry them.
 #pragma once
 
 #include "diloco/mode.h"
@@ -11,5 +11,8 @@ namespace zeroband {
 std::map<LinkKey, std::string> links_needed(const View& view, const SessionConfig& self,
                                             bool makes_calls, const Mode* mode,
                                             const Tiling* tiling);
+
+// Addresses, the best first: those that the user gave, the coordinator's, then other islands'.
+std::vector<std::string> relays_in(const View& view, const SessionConfig& self);
 
 }  // namespace zeroband

@@ -8,7 +8,9 @@
 #include "runtime/channel_client.h"
 #include "runtime/channel_server.h"
 #include "runtime/heartbeat_repeater.h"
+#include "runtime/sigterm.h"
 #include "transport/acceptor.h"
+#include "transport/relay.h"
 #include "transport/tcp_transport.h"
 
 namespace zeroband {
@@ -17,6 +19,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Time kTimeToSayGoodbye = 1s;
+constexpr Time kSigtermPeriod = 50ms;
 constexpr auto kClosed = "this island has left the run";
 
 class WorkOfCall final : public PendingCall {
@@ -45,7 +48,7 @@ class Session::Threads {
  public:
   Threads(const SessionConfig& config, const Access& access, StatusCell& status)
       : status_(status),
-        security_(access.token, access.insecure),
+        network_(access.network()),
         control_("zb-control", [this](const std::string& error) { fail(error); }),
         data_("zb-data", [this](const std::string& error) { fail(error); }),
         workers_(config.workers, [this](Loop::Task task) { data_.post(std::move(task)); }),
@@ -77,15 +80,15 @@ class Session::Threads {
     data_.call([&] { data_plane_->on_directive(Halt{{kClosed}}); });
     // The last commit must reach the others before the sockets go.
     const Time deadline = clock_now() + kTimeToSayGoodbye;
-    for (bool drained = false; !drained && clock_now() < deadline;) {
-      control_.call([&] { drained = channel_->drained(); });
-      if (!drained) std::this_thread::sleep_for(2ms);
+    for (bool done = false; !done && clock_now() < deadline;) {
+      control_.call([&] { done = drained(); });
+      if (!done) std::this_thread::sleep_for(2ms);
     }
   }
 
  private:
   void open_data_side(const SessionConfig& config) {
-    transport_.emplace(data_, security_, config.profile.id, config.rank,
+    transport_.emplace(data_, network_, config.profile.id, config.rank,
                        static_cast<uint32_t>(config.siblings.size()),
                        Time(config.profile.heartbeat_timeout_ms));
     data_plane_.emplace(config, *transport_, workers_, status_, [this](RankMessage message) {
@@ -100,15 +103,28 @@ class Session::Threads {
   void open_control_side(const SessionConfig& config, const Access& access) {
     const auto deliver = [this](Directive directive) { direct(std::move(directive)); };
     if (config.rank == 0) {
-      channel_ = std::make_unique<ChannelServer>(control_, security_, config, deliver);
+      channel_ = std::make_unique<ChannelServer>(control_, network_, config, deliver);
     } else {
-      channel_ = std::make_unique<ChannelClient>(control_, security_, config, deliver);
+      channel_ = std::make_unique<ChannelClient>(control_, network_, config, deliver);
     }
-    acceptor_.emplace(control_, security_, access.take_listeners(),
+    relay_.emplace(control_, network_, [this] { return channel_->coordinator_address(); });
+    acceptor_.emplace(control_, network_.security, access.take_listeners(),
                       [this](Opened opened) { admit(std::move(opened)); });
     control_timer_.emplace(control_, heartbeats_.period(), [this] {
       if (auto heartbeat = heartbeats_.tick(clock_now())) channel_->send(std::move(*heartbeat));
     });
+    sigterm_timer_.emplace(control_, kSigtermPeriod, [this] { heed_sigterm(); });
+  }
+
+  void heed_sigterm() {
+    const std::optional<Time> latest = sigterm_.latest();
+    if (latest && SigtermListener::is_fatal()) {
+      leave();
+      if (drained()) sigterm_.release();
+    } else if (latest != std::exchange(heeded_, latest)) {
+      channel_->send(Terminating{});
+      status_.post([](Status& status) { status.sigterms += 1; });
+    }
   }
 
   void direct(Directive directive) {
@@ -124,6 +140,7 @@ class Session::Threads {
       if (std::exchange(met_other_release_, true)) return;
       return status_.log(event_of(EventKind::refused, "an island was refused: " + opened.detail));
     }
+    if (opened.greeting.is_for_relay()) return relay_->accept(opened);
     if (opened.greeting.purpose <= Purpose::channel) return channel_->accept(opened);
     on_data_plane([this, opened = std::move(opened)](const DataPlane& data_plane) mutable {
       if (!data_plane.halted()) transport_->accept(std::move(opened));
@@ -135,10 +152,12 @@ class Session::Threads {
     channel_->leave();
   }
 
+  [[nodiscard]] bool drained() const { return channel_->drained() && !relay_->carries_control(); }
+
   void fail(const std::string& error) { direct(Halt{{"zeroband failed: " + error}}); }
 
   StatusCell& status_;
-  Security security_;
+  Network network_;
   Loop control_;
   Loop data_;
   WorkerPool workers_;
@@ -148,9 +167,13 @@ class Session::Threads {
   std::optional<Timer> data_timer_;
 
   std::unique_ptr<RankChannel> channel_;
+  std::optional<Relay> relay_;
   std::optional<Acceptor> acceptor_;
   HeartbeatRepeater heartbeats_;
   std::optional<Timer> control_timer_;
+  SigtermListener sigterm_;
+  std::optional<Time> heeded_;
+  std::optional<Timer> sigterm_timer_;
   bool met_other_release_ = false;
 };
 
@@ -196,6 +219,7 @@ void Session::prepare_for_calls() {
 
 void Session::attach(const std::shared_ptr<Mode>& mode, const StateVersion& version,
                      bool adaptable) {
+  mode->seal_as(version.id);  // Here, so that the data thread need not.
   with_threads([&](Threads& threads) {
     threads.on_data_plane([mode, version](DataPlane& plane) { plane.attach(mode, version); });
     threads.on_island([model = mode->model(), version, adaptable](IslandProtocol& island) {
@@ -227,6 +251,12 @@ void Session::provide_snapshot(std::shared_ptr<Work> work, Buffer snapshot) {
 void Session::set_metrics(Metrics metrics) {
   with_threads([&](Threads& threads) {
     threads.on_data_plane([metrics](DataPlane& data_plane) { data_plane.set_metrics(metrics); });
+  });
+}
+
+void Session::add_to_checksum(Checksum part) {
+  with_threads([&](Threads& threads) {
+    threads.on_data_plane([part](DataPlane& data_plane) { data_plane.add_to_checksum(part); });
   });
 }
 

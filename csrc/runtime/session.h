@@ -28,6 +28,7 @@ class Session final : public CallSession {
   std::shared_ptr<Work> submit(Request request);
   void provide_snapshot(std::shared_ptr<Work> work, Buffer snapshot);
   void set_metrics(Metrics metrics);
+  void add_to_checksum(Checksum part);
 
   StatusCell& status() { return status_; }
   [[nodiscard]] const SessionConfig& config() const { return config_; }

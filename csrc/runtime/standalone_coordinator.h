@@ -1,9 +1,10 @@
-// A coordinator with no island of its own: `zeroband coordinator`.
+// A coordinator and relay with no island of its own: `zeroband coordinator`.
 #pragma once
 
 #include "runtime/access.h"
 #include "runtime/control_driver.h"
 #include "transport/acceptor.h"
+#include "transport/relay.h"
 
 namespace zeroband {
 
@@ -17,12 +18,13 @@ class StandaloneCoordinator {
   ~StandaloneCoordinator() { loop_.stop(); }
 
  private:
-  void admit(Opened opened);
+  void admit(const Opened& opened);
 
-  Security security_;
+  Network network_;
   Loop loop_;
   Election election_;
   std::optional<ControlDriver> driver_;
+  std::optional<Relay> relay_;
   std::optional<Acceptor> acceptor_;
   bool met_other_release_ = false;
 };

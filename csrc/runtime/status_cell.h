@@ -5,7 +5,7 @@
 #include <deque>
 #include <mutex>
 
-#include "protocol/view.h"
+#include "protocol/channel.h"
 
 namespace zeroband {
 
@@ -19,10 +19,12 @@ struct Status {
   double bytes_per_second = 0;
   uint64_t operations = 0;  // Begun so far.
   bool busy = false;
-  double fraction = 0;  // Of the transfer in progress.
+  double fraction = 0;    // Of the transfer in progress.
+  Checksum checksum;      // The latest that all of the island's ranks have added to.
+  uint64_t sigterms = 0;  // That this process has been sent.
 };
 ZEROBAND_RECORD(Status, views, waiting, waiting_within_island, failure, bytes_sent,
-                bytes_per_second, operations, busy, fraction)
+                bytes_per_second, operations, busy, fraction, checksum, sigterms)
 
 class StatusCell {
  public:

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxRedirects = 3;
 
-Message ask(const Security& security, const std::string& address, const Message& question,
+Message ask(const Network& network, const std::string& address, const Message& question,
             Time timeout) {
   std::promise<Message> promise;
   auto answer = promise.get_future();
@@ -27,7 +27,7 @@ Message ask(const Security& security, const std::string& address, const Message&
     settle(Refusal{{detail}});
   };
   loop.call([&] {
-    connection.emplace(loop, security, address, Greeting(),
+    connection.emplace(loop, network, address, Greeting(),
                        MessageConnection::Handlers{on_message, on_lost});
     connection->send(serialise(question));
   });
@@ -38,16 +38,22 @@ Message ask(const Security& security, const std::string& address, const Message&
 
 }  // namespace
 
-RunStatus request_status(const Security& security, std::string address, const std::string& run,
+RunStatus request_status(const Network& network, std::string address, const std::string& run,
                          Time timeout) {
+  std::string
+      member;  // That has redirected here, and can relay if the coordinator is out of reach.
   for (int hop = 0; hop <= kMaxRedirects && !address.empty(); ++hop) {
-    Message answer = ask(security, address, StatusRequest{run}, timeout);
+    Message answer = ask(network, address, StatusRequest{run}, timeout);
+    if (std::holds_alternative<Refusal>(answer) && !member.empty()) {
+      Message relayed = ask(network, via(member), StatusRequest{run}, timeout);
+      if (std::holds_alternative<RunStatus>(relayed)) answer = std::move(relayed);
+    }
     if (auto* status = std::get_if<RunStatus>(&answer)) return std::move(*status);
     if (const auto* refusal = std::get_if<Refusal>(&answer)) {
       throw PeerError("cannot use the coordinator at " + address + ": " + refusal->reason.text);
     }
     const auto* redirect = std::get_if<Redirect>(&answer);
-    address = redirect != nullptr ? redirect->address : "";
+    member = std::exchange(address, redirect != nullptr ? redirect->address : "");
   }
   throw PeerError("the island at that address is itself looking for the coordinator");
 }

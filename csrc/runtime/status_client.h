@@ -2,12 +2,12 @@
 #pragma once
 
 #include "protocol/status.h"
-#include "transport/stream.h"
+#include "transport/connector.h"
 
 namespace zeroband {
 
 // Asks the run at `address` about itself. Throws PeerError if it cannot.
-RunStatus request_status(const Security& security, std::string address, const std::string& run,
+RunStatus request_status(const Network& network, std::string address, const std::string& run,
                          Time timeout);
 
 }  // namespace zeroband

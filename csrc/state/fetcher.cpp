@@ -12,7 +12,8 @@ void Fetcher::on_view(const View& view, std::shared_ptr<const Tiling> tiling, Id
       donors_.push_back({island.id, island.layout});
     }
   }
-  if (download_) {
+  // During a hand-over a view may have no state for a moment, while the donors' replies still come.
+  if (download_ && tiling_) {
     download_->forget([&](const LinkKey& link) {
       return link.island != context_.island &&
              std::ranges::find(donors_, link.island, &Participant::island) == donors_.end();
@@ -34,8 +35,12 @@ void Fetcher::aim() {
     download_.reset();
     into_.reset();
     into_ = make_blank_();
+    const Download::Origins origins{
+        context_.rank,
+        [this](const Chunk& chunk) { return into_->transfer_rank(*tiling_, chunk, layout_); },
+        [this](const Chunk& chunk) { return sources_of(chunk); }};
     download_.emplace(context_.transport, context_.pool, tiling_, *into_, fetch_.base, requests_,
-                      [this](const Chunk& chunk) { return sources_of(chunk); });
+                      origins);
   }
   download_->aim(fetch_.target, fetch_.round);
 }
@@ -52,7 +57,7 @@ void Fetcher::tick() {
 
 std::optional<Fetched> Fetcher::progress() const {
   if (!download_) return std::nullopt;
-  return Fetched{fetch_.serial, download_->warm(), download_->complete()};
+  return Fetched{fetch_.serial, download_->remote(), download_->lagging(), download_->complete()};
 }
 
 std::vector<LinkKey> Fetcher::sources_of(const Chunk& chunk) const {

@@ -29,6 +29,7 @@ class Fetcher {
   [[nodiscard]] int64_t fruitless_ticks() const {
     return download_ ? download_->fruitless_ticks() : 0;
   }
+  [[nodiscard]] int64_t losing_ticks() const { return download_ ? download_->losing_ticks() : 0; }
   [[nodiscard]] double fraction() const { return download_ ? download_->fraction() : 0; }
 
  private:

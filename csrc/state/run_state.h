@@ -31,6 +31,8 @@ class RunState {
   virtual std::optional<Buffer> pass_on(const Tiling& tiling, const Chunk& chunk,
                                         BufferPool& pool) = 0;
 
+  // What an average round adds to a download that has the chunk already.
+  [[nodiscard]] virtual double bytes_per_round(const Chunk& /*chunk*/) const { return 0; }
   // Whether a donation of this type and length makes sense for the chunk.
   [[nodiscard]] virtual bool fits(const Chunk& chunk, FrameType type, size_t length) const = 0;
   // `first`: nothing has been taken for the chunk yet, so updates apply to the island's own state.

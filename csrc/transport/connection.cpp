@@ -3,6 +3,12 @@
 #include <algorithm>
 
 namespace zeroband {
+namespace {
+
+// The sender keeps a frame's memory until then.
+constexpr size_t kFramesPerAcknowledgement = 8;
+
+}  // namespace
 
 std::shared_ptr<Connection> Connection::open(Loop& loop, std::shared_ptr<Stream> stream,
                                              Handlers handlers) {
@@ -56,7 +62,7 @@ void Connection::run(Step step) {
   } catch (const PeerError& error) {
     if (!watch_) return;
     close();
-    handlers_.on_closed(error.what());
+    handlers_.on_closed(error);
   }
 }
 
@@ -90,6 +96,7 @@ void Connection::read_frame() {
   if (!fill(bytes_of(header_), header_read_)) return;
   if (!reception_) {
     check(header_);
+    if (!std::exchange(header_seen_, true)) handlers_.on_any_header(header_);
     if (!std::exchange(greeted_, true)) wake();  // The owner may have held frames back till now.
     Reception reception = header_.has_reader() ? handlers_.on_header(header_) : Reception();
     paused_ = reception.kind == Reception::Kind::pause;
@@ -99,9 +106,17 @@ void Connection::read_frame() {
     }
     reception_ = std::move(reception);
   }
-  if (!read_payload()) return;
+  const size_t before = payload_read_;
+  const bool whole = read_payload();
+  bytes_received_ += payload_read_ - before;
+  if (!whole) return;
   Reception reception = *std::exchange(reception_, std::nullopt);
   header_read_ = payload_read_ = 0;
+  header_seen_ = false;
+  if (header_.serial != 0) {
+    last_taken_ = header_.serial;
+    if (++frames_to_acknowledge_ == kFramesPerAcknowledgement) ping();
+  }
   soon(&Connection::read_frame);
   if (reception.kind == Reception::Kind::read)
     handlers_.on_frame({header_, std::move(reception.into)});
@@ -111,13 +126,17 @@ void Connection::write_frame() {
   if (!outgoing_) {
     outgoing_ = handlers_.next_frame();
     if (!watch_) return;
-    if (std::exchange(ping_due_, false) && !outgoing_ && !finishing_) outgoing_.emplace();
+    if (std::exchange(ping_due_, false) && !outgoing_ && !finishing_) {
+      outgoing_ = {FrameHeader::of(FrameType::ping, PingFields{floor_}), {}};
+    }
     if (!outgoing_) {
       writing_ = false;
       if (finishing_) stream_->end_writing();
       return;
     }
     outgoing_->header.length = static_cast<uint32_t>(outgoing_->payload.size());
+    outgoing_->header.acknowledged = last_taken_;
+    frames_to_acknowledge_ = 0;
     written_ = 0;
   }
   const auto header = bytes_of(outgoing_->header);

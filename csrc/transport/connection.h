@@ -15,7 +15,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
     std::function<Reception(const FrameHeader&)> on_header;
     std::function<void(Frame)> on_frame;
     std::function<std::optional<Frame>()> next_frame;
-    std::function<void(const std::string& reason)> on_closed;
+    std::function<void(const PeerError&)> on_closed;
+    // Once for each header, pings included, and before on_header. It must not drop the connection.
+    std::function<void(const FrameHeader&)> on_any_header;
   };
 
   static std::shared_ptr<Connection> open(Loop& loop, std::shared_ptr<Stream> stream,
@@ -26,6 +28,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void wake();
   void resume();
   void ping();
+  // For the pings from now on.
+  void set_floor(uint64_t floor) { floor_ = floor; }
+  // Of payloads, whole or not, since the last call.
+  uint64_t take_bytes_received() { return std::exchange(bytes_received_, 0); }
   // Ends this side once next_frame has nothing more; on_closed follows when the peer ends too.
   void finish();
   // No handler runs after this.
@@ -33,6 +39,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   [[nodiscard]] bool paused() const { return paused_; }
   [[nodiscard]] bool greeted() const { return greeted_; }
+  [[nodiscard]] bool in_mid_frame() const { return reception_.has_value(); }
+  [[nodiscard]] size_t payload_read() const { return payload_read_; }
+  [[nodiscard]] bool owes_acknowledgement() const { return frames_to_acknowledge_ > 0; }
   [[nodiscard]] Time heard() const { return heard_; }
   [[nodiscard]] Time spoke() const { return spoke_; }
   [[nodiscard]] const Socket& socket() const { return stream_->socket(); }
@@ -59,6 +68,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::optional<Reception> reception_;
   size_t payload_read_ = 0;
   bool paused_ = false;
+  bool header_seen_ = false;
+  uint64_t bytes_received_ = 0;
+  uint64_t last_taken_ = 0;  // A serial.
+  size_t frames_to_acknowledge_ = 0;
+  uint64_t floor_ = 0;
 
   std::optional<Frame> outgoing_;
   size_t written_ = 0;

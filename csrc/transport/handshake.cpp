@@ -1,8 +1,5 @@
 #include "transport/handshake.h"
 
-#include <algorithm>
-#include <cerrno>
-
 namespace zeroband {
 namespace {
 
@@ -13,65 +10,56 @@ class Rejection : public PeerError {
 
 }  // namespace
 
-std::shared_ptr<Handshake> Handshake::dial(Loop& loop, const Security& security,
+std::shared_ptr<Handshake> Handshake::dial(Loop& loop, const Network& network,
                                            const std::string& address, Greeting greeting,
                                            Done done) {
-  auto self = std::make_shared<Handshake>(loop, security, std::move(done), true);
+  auto self = std::make_shared<Handshake>(loop, network.security, std::move(done));
   self->opened_.greeting = greeting;
-  loop.resolve(address, [weak = std::weak_ptr(self)](const std::vector<SocketAddress>& found,
-                                                     std::string error) {
-    if (const auto alive = weak.lock()) {
-      alive->opened_.detail = std::move(error);
-      alive->connect(found);
-    }
-  });
+  self->connect(network, address);
   return self;
 }
 
 std::shared_ptr<Handshake> Handshake::accept(Loop& loop, const Security& security, Socket socket,
                                              Done done) {
-  auto self = std::make_shared<Handshake>(loop, security, std::move(done), false);
+  auto self = std::make_shared<Handshake>(loop, security, std::move(done));
+  self->role_ = Role::acceptor;
   self->begin(std::move(socket));
   return self;
 }
 
-void Handshake::connect(const std::vector<SocketAddress>& addresses) {
-  for (const SocketAddress& address : addresses) {
-    if (security_.loopback_only() && !address.is_loopback()) {
-      opened_.error = ConnectionError::rejected;
-      opened_.detail = "without ZEROBAND_TOKEN only loopback is used";
-      continue;
-    }
-    int error = 0;
-    Socket socket = Socket::connecting(address, error);
-    if (!socket) {
-      note_failure(error);
-      continue;
-    }
-    const auto candidate = candidates_.emplace(candidates_.end());
-    candidate->socket = std::move(socket);
-    candidate->watch.emplace(loop_, candidate->socket.descriptor());
-    candidate->watch->when_writable([this, candidate] { on_connected(candidate); });
-  }
-  if (candidates_.empty()) conclude();
+std::shared_ptr<Handshake> Handshake::park(Loop& loop, const Network& network,
+                                           const std::string& relay, Id island, uint32_t rank,
+                                           Done done) {
+  auto self =
+      dial(loop, network, via(relay), {.to_rank = rank, .to_island = island}, std::move(done));
+  self->role_ = Role::acceptor;
+  self->request_.value().purpose = Purpose::park;
+  return self;
 }
 
-void Handshake::note_failure(int error) {
-  if (opened_.error == ConnectionError::no_server) return;
-  opened_.error = error == ECONNREFUSED ? ConnectionError::no_server : ConnectionError::unreachable;
-  opened_.detail = error_text(error);
+std::shared_ptr<Handshake> Handshake::tunnel(Loop& loop, const Network& network,
+                                             const std::string& address, Done done) {
+  auto self = dial(loop, network, address, {}, std::move(done));
+  self->role_ = Role::none;
+  return self;
 }
 
-void Handshake::on_connected(std::list<Candidate>::iterator candidate) {
-  if (const int error = candidate->socket.error(); error != 0) {
-    note_failure(error);
-    candidates_.erase(candidate);
-    if (candidates_.empty()) conclude();
-    return;
+void Handshake::connect(const Network& network, std::string address) {
+  const Greeting& greeting = opened_.greeting;
+  if (is_relayed(address)) {
+    opened_.route.relay = address.erase(0, kVia.size());
+    request_ = {
+        .purpose = Purpose::relay, .to_rank = greeting.to_rank, .to_island = greeting.to_island};
   }
-  Socket socket = std::move(candidate->socket);
-  candidates_.clear();
-  begin(std::move(socket));
+  const bool within_island = greeting.to_island != 0 && greeting.from_island == greeting.to_island;
+  proxy_name_ = network.proxy.name();
+  connector_ = Connector::open(loop_, network, address, !within_island, [this](Connected result) {
+    opened_.route.proxied = result.proxied;
+    if (result.socket) return begin(std::move(result.socket));
+    opened_.error = result.error;
+    opened_.detail = std::move(result.detail);
+    conclude();
+  });
 }
 
 void Handshake::begin(Socket socket) {
@@ -94,11 +82,25 @@ void Handshake::advance() {
                           dynamic_cast<const WrongToken*>(&error) != nullptr;
     opened_.error = rejected ? ConnectionError::rejected : ConnectionError::unreachable;
     opened_.detail = error.what();
+    if (opened_.route.proxied) opened_.detail += ", through " + proxy_name_;
   }
   conclude();
 }
 
 bool Handshake::step() {
+  if (request_) {
+    std::byte spliced{};
+    if (!greet() || !move({&spliced, 1}, false)) return false;
+    request_.reset();
+    phase_ = Phase::write_preamble;
+    since_ = clock_now();
+  }
+  return role_ == Role::none || greet();
+}
+
+// With the relay if there is a request for it, and otherwise with the peer.
+bool Handshake::greet() {
+  const bool dialled = request_ || role_ == Role::dialler;
   if (phase_ == Phase::write_preamble) {
     Preamble ours{.has_token = static_cast<uint8_t>(security_.has_token())};
     if (!move(bytes_of(ours), true)) return false;
@@ -109,15 +111,20 @@ bool Handshake::step() {
     const std::string rejection = rejection_of(theirs_, security_.has_token());
     opened_.incompatible = theirs_.incompatible();
     if (!rejection.empty()) throw Rejection(rejection);
-    if (security_.has_token()) stream_->start_tls(security_, dialled_);
+    if (security_.has_token()) stream_->start_tls(security_, dialled);
     phase_ = Phase::tls;
   }
   if (phase_ == Phase::tls) {
     if (security_.has_token() && !stream_->continue_tls()) return false;
     phase_ = Phase::greeting;
   }
-  if (!move(bytes_of(opened_.greeting), dialled_)) return false;
-  if (!dialled_) check(opened_.greeting, theirs_);
+  if (phase_ == Phase::spliced) return true;
+  if (!move(bytes_of(request_ ? *request_ : opened_.greeting), dialled)) return false;
+  if (!dialled) check(opened_.greeting, theirs_);
+  if (request_) {
+    stream_->drop_tls();
+    phase_ = Phase::spliced;
+  }
   return true;
 }
 
@@ -136,6 +143,7 @@ void Handshake::conclude() {
   const auto self = shared_from_this();  // The callback may drop the owner's reference.
   watch_.reset();
   stream_.reset();
+  opened_.took = clock_now() - since_;
   done_(std::move(opened_));
 }
 

@@ -10,6 +10,8 @@
 #include <boost/asio/steady_timer.hpp>
 #include <cstring>
 #include <future>
+#include <map>
+#include <mutex>
 #include <thread>
 
 #include "base/thread.h"
@@ -25,6 +27,23 @@ SocketAddress to_address(const asio::ip::tcp::endpoint& endpoint) {
   SocketAddress address{.length = static_cast<socklen_t>(endpoint.size())};
   std::memcpy(&address.storage, endpoint.data(), endpoint.size());
   return address;
+}
+
+struct Lookup {
+  std::vector<SocketAddress> found;
+  std::string error;
+};
+
+Lookup look_up(const std::string& host, const std::string& port) {
+  asio::io_context context;
+  error_code error;
+  Lookup lookup;
+  for (const auto& entry : asio::ip::tcp::resolver(context).resolve(
+           host, port, asio::ip::tcp::resolver::numeric_service, error)) {
+    lookup.found.push_back(to_address(entry.endpoint()));
+  }
+  if (error) lookup.error = "the name does not resolve: " + error.message();
+  return lookup;
 }
 
 }  // namespace
@@ -45,14 +64,22 @@ bool SocketAddress::is_loopback() const {
 }
 
 struct Loop::Impl {
+  // Through this, a thread that may outlive the loop posts to it.
+  struct Inbox {
+    std::mutex mutex;
+    Loop* loop = nullptr;  // Null once that has stopped.
+  };
+
   asio::io_context context{1};
   asio::executor_work_guard<asio::io_context::executor_type> guard{context.get_executor()};
-  asio::ip::tcp::resolver resolver{context};
+  std::map<std::string, std::vector<Resolved>> lookups;  // Who waits for each address.
+  std::shared_ptr<Inbox> inbox = std::make_shared<Inbox>();
   std::thread thread;
 };
 
 Loop::Loop(const std::string& thread_name, ErrorHandler on_error)
     : impl_(std::make_unique<Impl>()) {
+  impl_->inbox->loop = this;
   impl_->thread = std::thread([this, thread_name, on_error = std::move(on_error)] {
     set_up_thread(thread_name);
     while (!impl_->context.stopped()) {
@@ -70,6 +97,8 @@ Loop::~Loop() { stop(); }
 void Loop::stop() {
   impl_->context.stop();
   if (impl_->thread.joinable()) impl_->thread.join();
+  const std::scoped_lock lock(impl_->inbox->mutex);
+  impl_->inbox->loop = nullptr;
 }
 
 void Loop::post(Task task) { asio::post(impl_->context, std::move(task)); }
@@ -81,12 +110,15 @@ void Loop::call(const Task& task) {
   done.get();
 }
 
-void Loop::resolve(const std::string& address, Resolved done) {
+std::pair<std::string, std::string> split_address(const std::string& address) {
   const size_t colon = address.rfind(':');
   std::string host = address.substr(0, colon);
-  const std::string port = colon == std::string::npos ? "" : address.substr(colon + 1);
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  // Lookups queue on one thread, so a number must not wait there behind a slow name.
+  return {host, colon == std::string::npos ? "" : address.substr(colon + 1)};
+}
+
+void Loop::resolve(const std::string& address, Resolved done) {
+  const auto [host, port] = split_address(address);
   error_code not_numeric;
   const auto ip = asio::ip::make_address(host, not_numeric);
   if (!not_numeric) {
@@ -94,14 +126,20 @@ void Loop::resolve(const std::string& address, Resolved done) {
     post([done = std::move(done), found = to_address({ip, number})] { done({found}, ""); });
     return;
   }
-  impl_->resolver.async_resolve(
-      host, port, asio::ip::tcp::resolver::numeric_service,
-      [done = std::move(done)](const error_code& error, const auto& results) {
-        std::vector<SocketAddress> found;
-        found.reserve(results.size());
-        for (const auto& entry : results) found.push_back(to_address(entry.endpoint()));
-        done(std::move(found), error ? "the name does not resolve: " + error.message() : "");
-      });
+  std::vector<Resolved>& waiting = impl_->lookups[address];
+  waiting.push_back(std::move(done));
+  if (waiting.size() > 1) return;
+  // A lookup can hang for many seconds, as where only a proxy knows outside names. With a thread of
+  // its own, it holds up neither the lookup of the proxy's name nor the end of the loop.
+  std::thread([inbox = impl_->inbox, address, name = host, service = port] {
+    Lookup lookup = look_up(name, service);
+    const std::scoped_lock lock(inbox->mutex);
+    if (inbox->loop == nullptr) return;
+    inbox->loop->post([impl = inbox->loop->impl_.get(), address, lookup = std::move(lookup)] {
+      const auto entry = impl->lookups.extract(address);
+      for (const Resolved& each : entry.mapped()) each(lookup.found, lookup.error);
+    });
+  }).detach();
 }
 
 struct Timer::Impl {

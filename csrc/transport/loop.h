@@ -16,6 +16,9 @@ namespace zeroband {
 // Milliseconds on a clock that keeps counting while the process or the machine is stopped.
 Time clock_now();
 
+// The host and the port of host:port or [host]:port.
+std::pair<std::string, std::string> split_address(const std::string& address);
+
 struct SocketAddress {
   sockaddr_storage storage{};
   socklen_t length = 0;
@@ -39,7 +42,6 @@ class Loop {
   void call(const Task& task);
   // Joins the thread. Tasks posted from then on are dropped.
   void stop();
-  // `address` is host:port or [host]:port.
   void resolve(const std::string& address, Resolved done);
 
  private:

@@ -106,6 +106,24 @@ TcpMetrics Socket::metrics() const {
           std::min<uint64_t>({info.tcpi_snd_cwnd * segment, info.tcpi_snd_wnd, buffer})};
 }
 
+bool Socket::is_quiet() const {
+  char next = 0;
+  return recv(descriptor_, &next, 1, MSG_PEEK) < 0 && errno == EAGAIN;
+}
+
+bool Socket::has_input() const {
+  char next = 0;
+  return recv(descriptor_, &next, 1, MSG_PEEK) == 1;
+}
+
+bool Socket::send_byte() const { return send(descriptor_, "", 1, MSG_NOSIGNAL) == 1; }
+
+void Socket::reset() {
+  const linger none{.l_onoff = 1, .l_linger = 0};
+  setsockopt(descriptor_, SOL_SOCKET, SO_LINGER, &none, sizeof(none));
+  const Socket closed = std::move(*this);
+}
+
 void Socket::tune() const {
   const int on = 1;
   setsockopt(descriptor_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));

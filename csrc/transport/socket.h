@@ -40,7 +40,14 @@ class Socket {
   [[nodiscard]] int error() const;
   [[nodiscard]] bool peer_is_loopback() const;
   [[nodiscard]] TcpMetrics metrics() const;
+  // It is open, and nothing waits to be read.
+  [[nodiscard]] bool is_quiet() const;
+  [[nodiscard]] bool has_input() const;
+  // Sends a zero. False if it could not.
+  [[nodiscard]] bool send_byte() const;
   void tune() const;
+  // Closes it so that the peer sees a reset.
+  void reset();
 
  private:
   template <class Open>

@@ -3,6 +3,7 @@
 #include <openssl/err.h>
 #include <openssl/evp.h>
 #include <openssl/ssl.h>
+#include <poll.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -36,16 +37,28 @@ unsigned int server_key(SSL* tls, const char* /*identity*/, unsigned char* out, 
   return copy_key(tls, out, room);
 }
 
+void throw_if_reset() {
+  if (errno == ECONNRESET || errno == ECONNABORTED) throw ConnectionReset(error_text(errno));
+}
+
+// SSL_get_error() reads the thread's queue, where another user of OpenSSL may have left an entry.
+void clear_errors() {
+  errno = 0;
+  if (ERR_peek_error() != 0) ERR_clear_error();
+}
+
 size_t plain_progress(ssize_t result) {
   if (result > 0) return static_cast<size_t>(result);
   if (result == 0) throw PeerError("the connection was closed");
   if (errno == EAGAIN || errno == EINTR) return 0;
+  throw_if_reset();
   throw PeerError(error_text(errno));
 }
 
 }  // namespace
 
-Security::Security(const std::string& token, bool insecure) : insecure_(insecure) {
+Security::Security(const std::string& token, bool insecure, uint64_t records_per_key)
+    : insecure_(insecure), records_per_key_(records_per_key) {
   if (token.empty()) return;
   context_.reset(SSL_CTX_new(TLS_method()), SSL_CTX_free);
   SSL_CTX* context = context_.get();
@@ -70,6 +83,7 @@ Security::Security(const std::string& token, bool insecure) : insecure_(insecure
 void Stream::start_tls(const Security& security, bool dialled) {
   tls_.reset(SSL_new(security.context_.get()), SSL_free);
   if (!tls_ || SSL_set_fd(tls_.get(), socket_.descriptor()) != 1) throw std::bad_alloc();
+  records_per_key_ = security.records_per_key_;
   if (dialled) {
     // No authority is trusted, so a server that offers a certificate in place of the key fails.
     SSL_set_verify(tls_.get(), SSL_VERIFY_PEER, nullptr);
@@ -94,25 +108,46 @@ bool Stream::continue_tls() {
 
 size_t Stream::tls_progress(int result, size_t bytes) {
   if (result == 1) return bytes;
+  const int cause = errno;
   const int error = SSL_get_error(tls_.get(), result);
   if (error == SSL_ERROR_WANT_READ || error == SSL_ERROR_WANT_WRITE) return 0;
   const char* reason = ERR_reason_error_string(ERR_peek_error());
   ERR_clear_error();
+  errno = error == SSL_ERROR_SYSCALL ? cause : 0;
+  throw_if_reset();
   throw PeerError(reason != nullptr ? reason : "the connection was closed");
 }
 
 size_t Stream::read(std::span<std::byte> into) {
   if (!tls_) return plain_progress(recv(socket_.descriptor(), into.data(), into.size(), 0));
   size_t bytes = 0;
+  clear_errors();
   const int result = SSL_read_ex(tls_.get(), into.data(), into.size(), &bytes);
   return tls_progress(result, bytes);
 }
 
+// OpenSSL reads nothing while an update is half sent, so two ends with full sockets would wait for
+// each other. An update therefore begins only when the socket has room for it.
+bool Stream::update_key() {
+  pollfd room{.fd = socket_.descriptor(), .events = POLLOUT};
+  if (poll(&room, 1, 0) != 1) return false;
+  clear_errors();
+  if (SSL_key_update(tls_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) != 1) {
+    throw PeerError("the TLS key cannot be updated");
+  }
+  records_ = 0;
+  return tls_progress(SSL_do_handshake(tls_.get()), 1) == 1;
+}
+
 size_t Stream::write(std::span<const std::byte> first, std::span<const std::byte> second) {
   if (tls_) {
+    if (records_ == records_per_key_ && !update_key()) return 0;
     const auto part = first.empty() ? second : first;
     size_t bytes = 0;
+    clear_errors();
     const int result = SSL_write_ex(tls_.get(), part.data(), part.size(), &bytes);
+    // Each write that succeeds is one record, and leaves none pending, as an update requires.
+    if (result == 1) ++records_;
     return tls_progress(result, bytes);
   }
   std::array<iovec, 2> parts{{{const_cast<std::byte*>(first.data()), first.size()},

@@ -15,8 +15,11 @@ namespace zeroband {
 
 class Security {
  public:
+  // RFC 8446 allows AES-GCM 2^24.5 records under one key, and OpenSSL does not count them.
+  static constexpr uint64_t kRecordsPerKey = uint64_t{1} << 22;
+
   // With no token there is no TLS, and only loopback is allowed unless `insecure`.
-  Security(const std::string& token, bool insecure);
+  Security(const std::string& token, bool insecure, uint64_t records_per_key = kRecordsPerKey);
   Security(const Security&) = delete;
   Security& operator=(const Security&) = delete;
 
@@ -28,10 +31,17 @@ class Security {
   std::array<unsigned char, 32> key_{};
   std::shared_ptr<ssl_ctx_st> context_;
   bool insecure_;
+  uint64_t records_per_key_;
 };
 
 // The TLS handshake failed because the keys differ.
 class WrongToken : public PeerError {
+ public:
+  using PeerError::PeerError;
+};
+
+// The connection was reset, as by a firewall. The peer may well be alive.
+class ConnectionReset : public PeerError {
  public:
   using PeerError::PeerError;
 };
@@ -44,6 +54,10 @@ class Stream {
   void start_tls(const Security& security, bool dialled);
   // True once the handshake is complete.
   bool continue_tls();
+  // Both ends go on in plain bytes. Neither may have sent any before it knows that the other has
+  // read all of its records, because TLS reads ahead.
+  void drop_tls() { tls_.reset(); }
+  Socket release() { return std::move(socket_); }
 
   size_t read(std::span<std::byte> into);
   size_t write(std::span<const std::byte> first, std::span<const std::byte> second = {});
@@ -53,9 +67,12 @@ class Stream {
 
  private:
   size_t tls_progress(int result, size_t bytes);
+  bool update_key();
 
   Socket socket_;
   std::shared_ptr<ssl_st> tls_;
+  uint64_t records_per_key_ = 0;
+  uint64_t records_ = 0;  // Written under the present key.
 };
 
 }  // namespace zeroband

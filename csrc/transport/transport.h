@@ -1,9 +1,9 @@
 // How frames get from one rank to another. The all-reduce and the state transfer know only this.
 //
 // A link is a queue of frames to one other rank, for one purpose. Frames on a link may overtake
-// each other. They are lost only when the link breaks, and both of its ends then hear of that.
-// Everything here runs on one thread, and no handler runs from within a call of the transport,
-// other than tick().
+// each other. They are lost only when the link breaks, and an end that waits for them hears of
+// that. Everything here runs on one thread, and no handler runs from within a call of the
+// transport, other than tick().
 #pragma once
 
 #include <functional>
@@ -12,6 +12,7 @@
 #include <set>
 
 #include "protocol/frames.h"
+#include "protocol/route.h"
 
 namespace zeroband {
 
@@ -49,6 +50,10 @@ class Transport {
     std::set<Id> unreachable;  // Islands to which a wanted link has been down for the timeout.
     bool settled = true;       // Each wanted link is either up or counted above.
     bool accepts = false;      // Another island has dialled this rank.
+    std::set<Id> backlogged;   // Islands to which an all-reduce's frames have long been under way.
+    std::map<Id, Route> routes;  // To the islands with a link that is up and not simply direct.
+    // Islands whose direct connections have all been closed, and that have had time to dial again.
+    std::set<Id> hung_up;
   };
 
   virtual ~Transport() = default;
@@ -56,6 +61,8 @@ class Transport {
   virtual void listen(Handlers handlers) = 0;
   // The links to keep up, with their peers' addresses; an empty one is not dialled.
   virtual void want(const std::map<LinkKey, std::string>& addresses) = 0;
+  // The addresses through which to reach peers that cannot be reached directly, the best first.
+  virtual void use_relays(const std::vector<std::string>& /*relays*/) {}
   virtual void send(const LinkKey& key, LazyFrame frame) = 0;
   virtual void wake(const LinkKey& key) = 0;
   virtual void drop_queued(Purpose purpose) = 0;
@@ -70,9 +77,13 @@ class Transport {
 
   [[nodiscard]] virtual bool up(const LinkKey& key) const = 0;
   [[nodiscard]] virtual size_t queued(const LinkKey& key) const = 0;
+  // What has come so far of the payloads that are still being read.
+  [[nodiscard]] virtual size_t bytes_arriving(const LinkKey& key) const = 0;
   [[nodiscard]] virtual Health health() const = 0;
   // To other islands.
   [[nodiscard]] virtual uint64_t bytes_sent() const = 0;
+  // From any rank, and counted as they come, so that a slow link shows progress within a frame.
+  [[nodiscard]] virtual uint64_t bytes_received(Purpose purpose) const = 0;
   // To all other machines together; 0 until it is known.
   [[nodiscard]] virtual double bytes_per_second() const { return 0; }
 };

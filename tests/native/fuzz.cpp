@@ -38,7 +38,7 @@ void feed_frames(std::string_view bytes) {
   std::optional<MessageConnection> connection;
   std::promise<void> over;
   loop.call([&] {
-    connection.emplace(loop, std::make_shared<Stream>(Socket::listening(ends[0])),
+    connection.emplace(loop, Opened{.stream = std::make_shared<Stream>(Socket::listening(ends[0]))},
                        MessageConnection::Handlers{
                            [](std::string_view text) { parse<Message>(text); },
                            [&](ConnectionError, const std::string&) { over.set_value(); }});

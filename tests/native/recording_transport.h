@@ -25,8 +25,10 @@ class RecordingTransport final : public Transport, public Executor {
   void tick(bool /*busy*/) override {}
   [[nodiscard]] bool up(const LinkKey& /*key*/) const override { return true; }
   [[nodiscard]] size_t queued(const LinkKey& /*key*/) const override { return 0; }
+  [[nodiscard]] size_t bytes_arriving(const LinkKey& /*key*/) const override { return 0; }
   [[nodiscard]] Health health() const override { return {}; }
   [[nodiscard]] uint64_t bytes_sent() const override { return 0; }
+  [[nodiscard]] uint64_t bytes_received(Purpose /*purpose*/) const override { return 0; }
 
   void post(Task task) override { tasks_.push_back(std::move(task)); }
   void offload(Task work, Task done) override {

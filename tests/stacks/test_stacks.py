@@ -47,7 +47,9 @@ class Run:
     def _role_of(self, name):
         """From the coordinator. `zeroband status` does not show when a newcomer is ready."""
         try:
-            answer = _core.request_status(self._address, "", _core.Access([], "", False), 5)
+            answer = _core.request_status(
+                self._address, "", _core.Access([], "", False, _core.HttpProxy("", "", [])), 5
+            )
         except _core.PeerError:
             return None
         views = [island["view"] for island in json.loads(answer)["islands"]]

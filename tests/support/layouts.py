@@ -108,7 +108,8 @@ def fsdp2_meta(model):
     mesh, weights = _mesh(model, "shard"), toy.weights_of(model)
     fsdp2(model.to("meta"), mesh)
     model.to_empty(device="cpu")
-    model.load_state_dict({k: distribute_tensor(v, mesh, [Shard(0)]) for k, v in weights.items()})
+    for name, values in weights.items():  # As an initialiser does: a load would win at the start.
+        model.get_parameter(name).detach().copy_(distribute_tensor(values, mesh, [Shard(0)]))
     return model, _by_rank()
 
 

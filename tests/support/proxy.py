@@ -7,14 +7,15 @@ import threading
 
 from tests.support.cluster import free_port
 
+VERSION = 4
 PREAMBLE = struct.Struct("<4sHBB")
 GREETING = struct.Struct("<IIIHHQQ")
-HEADER = struct.Struct("<II40s")
+HEADER = struct.Struct("<II56s")
 PING, MESSAGE, CONTRIBUTION = 0, 1, 3
-CONTROL, ROUND, CALL = 0, 2, 4
+CONTROL, ROUND, CALL, RELAY, PARK = 0, 2, 4, 5, 6
 
 
-def frame(kind, payload=b"", fields=bytes(40)):
+def frame(kind, payload=b"", fields=bytes(56)):
     return HEADER.pack(kind, len(payload), fields) + payload
 
 

@@ -4,13 +4,23 @@ import errno
 import ipaddress
 import os
 import socket
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
+from zeroband_ext import _core
+from zeroband_ext._config.log import log
 from zeroband_ext._config.settings import DIALS_OUT_ONLY, Settings
 from zeroband_ext._config.values import Address
+from zeroband_ext._session import http_proxy
 
 EVERYWHERE = ""
 LOOPBACK = "127.0.0.1"
+LOOKUP_PERIOD_SECONDS = 0.5
+# A name may be published a little after its job starts, as in Kubernetes. Or it may be a typo.
+HEARTBEATS_FOR_A_NEW_NAME = 3
+
+_last_ips: dict[str, list[str]] = {}
 
 
 def machine() -> str:
@@ -19,12 +29,24 @@ def machine() -> str:
     return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}"
 
 
-def ips_of(host: str) -> list[str]:
+def _look_up(host: str) -> list[str]:
+    """A name keeps its addresses through a failure of DNS. Raises gaierror if it has had none."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror:
+        if host not in _last_ips:
+            raise
+    else:
+        ips = {str(entry[4][0]) for entry in found}
+        _last_ips[host] = sorted(ips, key=lambda ip: (":" in ip, ip))
+    return _last_ips[host]
+
+
+def ips_of(host: str) -> list[str]:
+    try:
+        return _look_up(host)
+    except socket.gaierror:
         return []
-    return sorted({str(entry[4][0]) for entry in found}, key=lambda ip: (":" in ip, ip))
 
 
 def is_loopback(host: str) -> bool:
@@ -69,13 +91,53 @@ def listen(ip: str, port: int) -> socket.socket:
     return socket.create_server((ip, port), family=_family(ip), backlog=socket.SOMAXCONN)
 
 
-def check_seeds(settings: Settings) -> None:
-    resolved = {seed: ips_of(seed.host) for seed in settings.coordinator}
-    if not any(resolved.values()):
-        names = ", ".join(map(str, resolved))
-        raise ValueError(f"ZEROBAND_COORDINATOR is {names}, and that name does not resolve")
-    for seed, ips in resolved.items():
-        if ips and not settings.beyond_loopback and not any(map(is_loopback, ips)):
+def _proxy_serves_a_seed(settings: Settings) -> bool:
+    return http_proxy.serves_a_seed(http_proxy.of(settings), settings)
+
+
+def _resolve_seeds(settings: Settings, may_use_proxy: bool) -> dict[Address, list[str]]:
+    """Waits until one resolves. None need to if the proxy can look them up instead."""
+    proxied = may_use_proxy and _proxy_serves_a_seed(settings)
+    names = ", ".join(map(str, settings.coordinator))
+    began, told, earlier_sigterm = time.monotonic(), False, _core.latest_sigterm()
+    unknown_since: float | None = None
+    while True:
+        resolved, errors = {}, []
+        for seed in settings.coordinator:
+            try:
+                resolved[seed] = _look_up(seed.host)
+            except socket.gaierror as error:
+                errors.append(error)
+        if resolved:
+            return resolved
+        cause = max(errors, key=lambda error: error.errno == socket.EAI_AGAIN)
+        now, deadline = time.monotonic(), began + settings.round_timeout
+        if proxied:
+            # The name may be this machine's own, and then only this machine can host the run.
+            may_host = cause.errno == socket.EAI_AGAIN and settings.advertise != DIALS_OUT_ONLY
+            deadline = began + (settings.heartbeat_timeout if may_host else 0)
+        elif cause.errno != socket.EAI_AGAIN:
+            unknown_since = unknown_since or now
+            patience = HEARTBEATS_FOR_A_NEW_NAME * settings.heartbeat_timeout
+            deadline = min(deadline, unknown_since + patience)
+        problem = f"ZEROBAND_COORDINATOR is {names}, and that name does not resolve"
+        if now >= deadline and proxied:
+            log.info("%s here (%s): leaving it to HTTPS_PROXY", problem, cause.strerror)
+            return {}
+        if now >= deadline:
+            raise ValueError(f"{problem} ({cause.strerror})")
+        if not told:
+            _core.watch_sigterm()  # The script's own handler may only set a flag.
+            log.warning("%s (%s): trying for up to %.0f s", problem, cause.strerror, deadline - now)
+            told = True
+        time.sleep(min(LOOKUP_PERIOD_SECONDS, deadline - now))
+        if _core.latest_sigterm() != earlier_sigterm:
+            raise ValueError(f"{problem} ({cause.strerror}), and SIGTERM has ended the wait")
+
+
+def check_seeds(settings: Settings, may_use_proxy: bool = True) -> None:
+    for seed, ips in _resolve_seeds(settings, may_use_proxy).items():
+        if not settings.beyond_loopback and not any(map(is_loopback, ips)):
             raise ValueError(
                 f"ZEROBAND_COORDINATOR is {seed}, and without a token only loopback is used: set "
                 "ZEROBAND_TOKEN or ZEROBAND_TOKEN_FILE, or ZEROBAND_INSECURE=1 on a trusted network"
@@ -139,6 +201,8 @@ class Listeners:
             return str(Address(advertise.host, port))
         hosts = (own_host_towards(seed.host) for seed in self._settings.coordinator)
         host = self.loopback() if self.local else next(filter(None, hosts), None)
+        if host is None and _proxy_serves_a_seed(self._settings):
+            return ""
         if host is None:
             seeds = ", ".join(map(str, self._settings.coordinator))
             raise OSError(f"this machine has no route to the coordinator at {seeds}")
@@ -147,3 +211,9 @@ class Listeners:
     def close(self) -> None:
         for each in self.sockets:
             each.close()
+
+
+def access(settings: Settings, listeners: Sequence[int] = ()) -> _core.Access:
+    """The core takes over the listeners' descriptors."""
+    proxy = http_proxy.of(settings)
+    return _core.Access(list(listeners), settings.token, settings.insecure, proxy)

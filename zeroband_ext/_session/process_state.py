@@ -27,12 +27,9 @@ class ProcessState:
         self.ended = True
         trainer = self.trainer
         try:
-            if (
-                trainer is not None
-                and trainer.ending.finished
-                and trainer.settings.mode == "diloco"
-            ):
-                self.session.hand_over_final_model()
+            if trainer is not None and trainer.joined and trainer.settings.mode == "diloco":
+                trainer.checksums.total()  # For a save that comes after this.
+                self.session.hand_over(final=trainer.ending.finished)
         finally:
             self.session.close()
         if self.caller is not None:

@@ -1,12 +1,17 @@
-"""Logs the run's news, and whom a long wait is for, from a thread of its own."""
+"""Logs the run's news, and whom a long wait is for, from a thread of its own.
+
+That thread also passes on the island's figures, by which the others see that it is taking steps.
+"""
 
 import contextlib
 import json
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
 from typing import Any
 
+from zeroband_ext import _core
 from zeroband_ext._config.log import log, printable, rank_log
 
 POLL_SECONDS = 0.2
@@ -14,12 +19,21 @@ FIRST_LINE_SECONDS = 2.0
 LONGEST_GAP_SECONDS = 60.0
 
 
+@dataclass
+class Metrics:
+    steps: int = 0
+    seconds_waiting: float = 0
+    seconds_running: float = 0
+    round_seconds: float = 0
+
+
 class Reporter:
     def __init__(
-        self, status: Callable[[], dict[str, Any]], take_events: Callable[[], str]
+        self, status: Callable[[], dict[str, Any]], core: _core.Session, metrics: Metrics
     ) -> None:
         self._status = status
-        self._take_events = take_events
+        self._core = core
+        self._metrics = metrics
         self._waiting = False
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="zeroband-log", daemon=True)
@@ -40,7 +54,7 @@ class Reporter:
         self.log_events()
 
     def log_events(self) -> None:
-        for event in json.loads(self._take_events()):
+        for event in json.loads(self._core.take_events()):
             write = log.warning if event["severity"] == "warning" else log.info
             write("%s", printable(event["text"]))
 
@@ -48,6 +62,8 @@ class Reporter:
         wait, since, next_line = None, 0.0, 0.0
         while not self._stopped.wait(POLL_SECONDS):
             self.log_events()
+            _core.watch_sigterm()  # The script may have installed a handler since the last wait.
+            self._core.set_metrics(*astuple(self._metrics))
             status = self._status()
             busy = status["busy"] or self._waiting
             current = status["operations"] if busy else None

@@ -1,6 +1,7 @@
 """One rank's connection to a run: the core's handle, and what Python keeps beside it."""
 
 import json
+import math
 import os
 import re
 import secrets
@@ -16,7 +17,7 @@ from zeroband_ext._config.settings import Settings
 from zeroband_ext._config.values import Address
 from zeroband_ext._session import network
 from zeroband_ext._session.ranks import Ranks
-from zeroband_ext._session.reporter import Reporter
+from zeroband_ext._session.reporter import Metrics, Reporter
 
 # Python sees Ctrl-C between calls into the core.
 SIGNAL_PERIOD_SECONDS = 0.05
@@ -25,6 +26,10 @@ INDEX_CLAIM_SECONDS = 2
 MAX_WORKERS = 4
 # How much later than another rank, at most, rank 0 is expected to load its checkpoint.
 LOAD_LAG_SECONDS = 60
+# As kTimeToExit in csrc/membership/rank_barrier.cpp.
+SECONDS_TO_EXIT = 60
+# A rank that dies of SIGTERM may be gone this long before another has heard the signal.
+SIGTERM_SKEW_SECONDS = 0.5
 # `zeroband run` names a file here, in which an island says how far it has come.
 PROGRESS_FILE_VARIABLE = "_ZEROBAND_PROGRESS_FILE"
 
@@ -37,6 +42,10 @@ class RunError(RuntimeError):
     cause = "other"
 
 
+class TerminatedError(Exception):
+    """SIGTERM has ended a wait. The trainer gives control back to the script, which may save."""
+
+
 def listed(settings: Settings) -> list[Json]:
     """Those that must be equal throughout a run."""
     return [{"name": name, "value": value} for name, value in settings.shared().items()]
@@ -45,6 +54,21 @@ def listed(settings: Settings) -> list[Json]:
 def _workers(ranks_here: int) -> int:
     """Threads for a round's arithmetic, on cores that the training and data threads leave free."""
     return min(max(len(os.sched_getaffinity(0)) // ranks_here - 2, 0), MAX_WORKERS)
+
+
+def _holds_state(island: Json) -> bool:
+    return island["role"] == "active" and not island["behind"]
+
+
+def _lacking_state(others: list[Json]) -> list[Json]:
+    """At the end every holder leaves, so even an island that is only starting counts."""
+    return [each for each in others if not _holds_state(each) and not each["blocked"]["text"]]
+
+
+def _fetching_from_last_holder(others: list[Json]) -> list[Json]:
+    if any(map(_holds_state, others)):
+        return []
+    return [each for each in _lacking_state(others) if each["role"] != "idle"]
 
 
 class Session:
@@ -61,6 +85,8 @@ class Session:
         self.error = error
         self.seconds_waiting = 0.0
         self.closed = False
+        self.metrics = Metrics()
+        self._sigterms, self._sigterm_at = 0, -math.inf
         self._process = os.getpid()
         self._seen: set[str] = set()
         self._view: Json = {}
@@ -74,9 +100,9 @@ class Session:
         self.address: str = config["profile"]["addresses"][0]
         self.index = 0
         descriptors = [each.detach() for each in sockets]
-        access = _core.Access(descriptors, settings.token, settings.insecure)
+        access = network.access(settings, descriptors)
         self.core = _core.Session(json.dumps(config), access)
-        self._reporter = Reporter(self.status, self.core.take_events)
+        self._reporter = Reporter(self.status, self.core, self.metrics)
         try:
             self.wait_for_view(started=False)
         except BaseException:
@@ -149,6 +175,8 @@ class Session:
             with self._view_lock:
                 if self._status["views"] > self._views:
                     self._read_view()
+                if self._status["sigterms"] > self._sigterms:
+                    self._sigterms, self._sigterm_at = self._status["sigterms"], time.monotonic()
         return self._status
 
     def _read_view(self) -> None:
@@ -157,6 +185,20 @@ class Session:
             self._seen.add(island["name"])
             if island["id"] == self.id:
                 self.index = island["index"]
+
+    @property
+    def terminating(self) -> bool:
+        """The process has lately been sent SIGTERM, so it must not wait for anything."""
+        self.status()
+        return time.monotonic() - self._sigterm_at < SECONDS_TO_EXIT
+
+    def _hears_sigterm_soon(self) -> bool:
+        deadline = time.monotonic() + SIGTERM_SKEW_SECONDS
+        while not self.terminating:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        return True
 
     def view(self) -> Json:
         self.status()
@@ -178,8 +220,8 @@ class Session:
 
         def wait(seconds: float, until: Callable[[], bool]) -> None:
             deadline = time.monotonic() + seconds
-            while self.status() and self.index != index and time.monotonic() < deadline:
-                if until():
+            while not self.terminating and self.index != index:
+                if until() or time.monotonic() > deadline:
                     return
                 time.sleep(0.005)
 
@@ -195,15 +237,20 @@ class Session:
         return error
 
     def wait_for_view(self, started: bool) -> None:
+        _core.watch_sigterm()
         with self._reporter.waiting():
             while not self.core.wait_for_view(started, SIGNAL_PERIOD_SECONDS):
-                pass
+                if self.terminating:
+                    if started:
+                        break
+                    raise self.failure("SIGTERM came before the island had found its run")
         if (reason := self.status()["failure"])["text"]:
             raise self.failure(**reason)
 
-    def wait(self, work: _core.Work, snapshot: Callable[[], bytes] | None = None) -> Json:
+    def wait(self, work: _core.Work, snapshot: Callable[[], _core.Buffer] | None = None) -> Json:
         """Returns the operation's outcome."""
         began = time.monotonic()
+        _core.watch_sigterm()
         while (state := work.wait(SIGNAL_PERIOD_SECONDS)) != _core.WorkStatus.done:
             if state == _core.WorkStatus.needs_snapshot and snapshot is not None:
                 self.core.provide_snapshot(work, snapshot())
@@ -211,6 +258,10 @@ class Session:
         self._reporter.log_events()  # Ahead of the line about the round that they led to.
         outcome: Json = json.loads(work.outcome())
         if (error := outcome["error"])["text"] and outcome["model"] is None:
+            # Ranks with no handler die of the signal. One that has a handler must still save.
+            lost_rank = error["cause"] == "other" and self.ranks.size > 1 and not self.closed
+            if error["cause"] == "terminated" or (lost_rank and self._hears_sigterm_soon()):
+                raise TerminatedError
             hint = ". If the run has ended meanwhile, take the model from an island that finished"
             too_few = error["cause"] == "too_few_islands"
             raise self.failure(error["text"] + (hint if too_few else ""), error["cause"])
@@ -242,14 +293,16 @@ class Session:
             with open(path, "a") as file:
                 print(stage, file=file)
 
-    def _stay_while(self, needs_state: Callable[[Json], bool], seconds: float, what: str) -> None:
+    def _stay_while(
+        self, needing: Callable[[list[Json]], list[Json]], seconds: float, what: str
+    ) -> None:
         began, told = time.monotonic(), False
-        while True:
-            status = self.status()
+        while not self.terminating:  # That reads the status and the view afresh.
+            status = self._status
             if status["failure"]["text"] or status["busy"] or not status["views"]:
                 return
-            others = (each for each in self.islands() if each["id"] != self.id)
-            if not (names := printable(", ".join(p["name"] for p in others if needs_state(p)))):
+            others = [each for each in self._view["islands"] if each["id"] != self.id]
+            if not (names := printable(", ".join(each["name"] for each in needing(others)))):
                 return
             if time.monotonic() - began > seconds:
                 log.info("leaving before %s has fetched %s", names, what)
@@ -259,16 +312,12 @@ class Session:
                 told = True
             time.sleep(0.01)
 
-    def hand_over_final_model(self) -> None:
-        """An island that is starting, or late, can get it from nobody else."""
+    def hand_over(self, final: bool) -> None:
+        """Stays while others need a state that they could get from no other island."""
         if not self.closed and self.in_this_process:
-            self._stay_while(
-                lambda each: (
-                    (each["role"] != "active" or each["behind"]) and not each["blocked"]["text"]
-                ),
-                self.settings.round_timeout,
-                "the final model",
-            )
+            needing = _lacking_state if final else _fetching_from_last_holder
+            what = "the final model" if final else "the run's state"
+            self._stay_while(needing, self.settings.round_timeout, what)
 
     def close(self) -> None:
         if self.closed or not self.in_this_process:
@@ -277,7 +326,7 @@ class Session:
         try:
             # A very short script could end while the others still fetch from it.
             self._stay_while(
-                lambda island: island["founder"] and island["behind"],
+                lambda others: [each for each in others if each["founder"] and each["behind"]],
                 self.settings.heartbeat_timeout,
                 "the first weights",
             )

@@ -23,6 +23,10 @@ OPTIMIZER = "torch.optim.optimizer:Optimizer"
 JOIN = "torch.distributed.algorithms.join:Join"
 DCP = "torch.distributed.checkpoint"
 FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
+DRAWS = (
+    *("uniform_", "normal_", "trunc_normal_", "orthogonal_"),
+    *("xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_"),
+)
 
 
 class Feature(NamedTuple):
@@ -124,6 +128,13 @@ FEATURES = {
             Name("torch.nn:Module.state_dict"),
             Name("torch.nn:Module.load_state_dict", "self, state_dict, ..."),
         ],
+    ),
+    "weight_loads": Feature(
+        "prefer weights that the script has loaded to fresh ones",
+        [Name("torch.nn:Module.load_state_dict"), Name("torch:load")],
+    ),
+    "weight_draws": Feature(
+        "tell fresh weights by their values", [Name(f"torch.nn.init:{name}") for name in DRAWS]
     ),
     "uneven_inputs": Feature(
         "train under DDP's join()",

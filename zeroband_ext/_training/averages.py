@@ -152,7 +152,9 @@ class Averages:
         contributors = outcome["contributors"]
         # A `sync()` straight after a round has no steps to weigh by.
         idle = not any(each["weight"] for each in contributors)
-        weights = {c["id"]: c["weight"] or idle for c in contributors if not said_by(c, "new")}
+        # What a bad update has done to an island's buffers cannot be clipped.
+        sound = (c for c in contributors if c["scale"] == 1 and not said_by(c, "new"))
+        weights = {c["id"]: c["weight"] or idle for c in sound}
         givers = [island for island, weight in weights.items() if weight]
         if not givers:
             return []
@@ -216,6 +218,8 @@ class Averages:
             )
             if weight := weight / (self._session.ranks.size * min(share, 1)):
                 local = staging.values_of(local_parameter.own(), shard).cpu().double()
+                if local_parameter.whole and not local.isfinite().all():
+                    continue
                 values += weight * local.view(shard.size)
                 total += weight * shard.count / math.prod(shard.shape)
         self._session.sum(f"the mean of buffers {identify(batch):x}", memory)

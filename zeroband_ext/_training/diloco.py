@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import starmap
 
 import torch
@@ -15,11 +15,12 @@ from zeroband_ext._config.settings import Settings
 from zeroband_ext._core import Effect, Occasion, StepAction
 from zeroband_ext._model.local_parameters import LocalParameter, Shard
 from zeroband_ext._session.session import Json, Session
-from zeroband_ext._training import record, signals, staging
+from zeroband_ext._training import checksums, record, signals, staging
 from zeroband_ext._training.audit import Audit
 from zeroband_ext._training.changes import Bases, Load
 from zeroband_ext._training.copies import Copies
 from zeroband_ext._training.layout import Slot
+from zeroband_ext._training.record import Entry
 from zeroband_ext._training.rewrites import Rewrites
 from zeroband_ext._training.round_in_flight import RoundInFlight
 from zeroband_ext._training.saves import Save, Saves
@@ -44,13 +45,14 @@ class DiLoCoTrainer(Trainer):
         self._stepped_at: float | None = None  # The latest step's end, plus waits since.
         self._adoptions = 0
         self._joined_trained_run = False
+        self._must_join = False  # It stays so if SIGTERM cuts the join short.
 
     def _make_mode(self, offer: Json) -> _core.Mode:
         return _core.OuterOptimizer(json.dumps(offer), self.session.ranks.rank)
 
     def _use(self, mode: _core.Mode | None) -> None:
         assert isinstance(mode, _core.OuterOptimizer)
-        self._mode = mode
+        self._mode = self._outer = mode
         self._anchor = staging.floats_of(mode.anchor())
         self._momentum = staging.floats_of(mode.momentum())
 
@@ -63,20 +65,32 @@ class DiLoCoTrainer(Trainer):
             given = source(slot)
             for key, array in self._arrays(slot).items():
                 staging.read_into(array, *given[key]) if key in given else array.zero_()
+        self._outer.seal()
         self.copies.find(self.local_parameters)
         self.audit.watch(list(self.local_parameters.values()))
         self.rewrites.watch(list(self.local_parameters.values()))
         return ((slot.shard, self._anchor[slot.span]) for slot in self._slots)
 
+    def _find_damage(self, saved: Mapping[Tensor, Entry]) -> str:
+        slots = [(slot, self._arrays(slot)) for slot in self._slots]
+        return checksums.find_damage(self.session, self._outer, slots, saved)
+
+    def _abandon(self) -> None:
+        super()._abandon()
+        self._must_join = not self.schedule.joined
+
     def join(self) -> bool:
         """True if the island has taken the run's weights in place of its own."""
         adoptions = self._adoptions
-        self._arrive(keeps_steps=self.joined)
-        self._advance(Occasion.other)
+        self._with_others(self._join)
         self.rewrites.note_start()
         replaced = self._adoptions > adoptions
         self._joined_trained_run |= replaced and self.schedule.version.step > 0
         return replaced
+
+    def _join(self) -> None:
+        self._must_join = True
+        self._advance(Occasion.other)
 
     def _arrive(self, keeps_steps: bool) -> None:
         outcome = self._enter(keeps_steps)
@@ -103,19 +117,25 @@ class DiLoCoTrainer(Trainer):
             schedule.close()
         elif ending.counts_every_model(schedule.steps):
             self.sync()
-        self._advance(Occasion.step)
+        self._with_others(self._advance, Occasion.step)
         ending.stop_the_stack()
 
     def _advance(self, occasion: Occasion) -> None:
         """Does what the schedule asks for, until it asks for nothing."""
+        if self._must_join:
+            self._must_join = False
+            self._arrive(keeps_steps=self.joined)
         while (action := self.schedule.next(occasion)) != StepAction.none:
             self._finish() if action == StepAction.finish else self._begin(action)
 
     def land(self) -> None:
-        self._advance(Occasion.land)
+        self._with_others(self._advance, Occasion.land)
 
     def sync(self) -> None:
-        self.land()
+        self._with_others(self._sync)
+
+    def _sync(self) -> None:
+        self._advance(Occasion.land)
         self.copies.find(self.local_parameters)
         # A round with no steps behind it moves nothing, so edits since the last are averaged.
         edited = [] if self.schedule.unshared_steps else self._edited()
@@ -123,7 +143,7 @@ class DiLoCoTrainer(Trainer):
             return
         for left in reversed(range(self.settings.fragments)):
             self._begin(StepAction.begin, [] if left else [*edited, *self._averages.slow_copies()])
-            self.land()
+            self._advance(Occasion.land)
 
     def _edited(self) -> list[LocalParameter]:
         return [*self.audit.rewritten(), *self.coverage.rewritten_again()]
@@ -186,6 +206,7 @@ class DiLoCoTrainer(Trainer):
                 self.round_logger.norm(fragment, own["norm"] / own["weight"])
         else:
             self._take_state(effect, work, outcome)
+        self._note_checksums()
         flight.host_tensors = []
         return effect
 

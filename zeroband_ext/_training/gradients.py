@@ -12,26 +12,17 @@ from zeroband_ext import _core
 from zeroband_ext._core import Effect, StepAction
 from zeroband_ext._model.local_parameters import LocalParameter, Shard, is_dtensor, local_of
 from zeroband_ext._session.session import Json, Session
-from zeroband_ext._training import signals, snapshot, staging
+from zeroband_ext._training import checksums, signals, snapshot, staging
 from zeroband_ext._training.fingerprints import identify
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import said_in
+from zeroband_ext._training.rates import Rates
+from zeroband_ext._training.record import Entry
 from zeroband_ext._training.round_in_flight import RoundInFlight
+from zeroband_ext._training.selection import MOMENT
 from zeroband_ext._training.trainer import Source, Trainer
 
 Mean = list[Tensor | None] | None
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return [_plain(each) for each in value]
-    return float(value) if isinstance(value, Tensor) else value
-
-
-def _rates_of(group: Mapping[str, Any]) -> Json:
-    """The learning rate, and whatever else a schedule may change."""
-    names = ("lr", "momentum", "betas", "weight_decay")
-    return {name: _plain(group[name]) for name in names if name in group}
 
 
 def _is_trained(local_parameter: LocalParameter) -> bool:
@@ -65,7 +56,7 @@ class GradientTrainer(Trainer):
         super().__init__(session, session.settings, optimized, _core.GradientSchedule)
         self._all_optimizers = optimizers
         self._mean: Mean = None  # The latest, until the turn applies it.
-        self._rates: list[list[Json]] = []
+        self._rates = Rates()
         self._unlike_frozen = False
         self._final: list[tuple[LocalParameter, Tensor]] = []
 
@@ -85,12 +76,29 @@ class GradientTrainer(Trainer):
         names = ", ".join(type(each).__name__ for each in self._optimizers())
         values = sum(shard.count for each in shared for shard in each.shards)
         ranks = self.session.ranks
+        twins = ranks.agree(MOMENT, self._snapshot_key, lambda keys: list(map(keys.index, keys)))
+        copies = f" and {len(set(twins))} distinct states" if len(set(twins)) < ranks.size else ""
         own = (
-            f"{ranks.size} ranks with {values} values on the first, {kinds}, and {names} "
+            f"{ranks.size} ranks with {values} values on the first{copies}, {kinds}, and {names} "
             f"(in {self.settings.mode} mode islands need one shape and device type)"
         )
-        offer = {**offer, "hardware": own, "pause_for_joins": True}
+        offer = {**offer, "hardware": own, "pause_for_joins": True, "twins": twins}
         return _core.GradientMean(json.dumps(offer), ranks.rank)
+
+    def _snapshot_key(self) -> int:
+        """Equal on ranks whose snapshots are. Only torch's own optimizers are known to be alike."""
+        rank, layout, optimizers = (
+            self.session.ranks.rank,
+            self._merged["layout"],
+            self._optimizers(),
+        )
+        stock = all(type(each).__module__.startswith("torch.optim.") for each in optimizers)
+        names = {p: each.name for p, each in self.local_parameters.items()}
+        held = [
+            [names.get(p) for g in each.param_groups for p in g["params"]] for each in optimizers
+        ]
+        groups = [rank in group for group in layout["groups"]]
+        return identify(groups, sorted(names.values()), held, stock or str(rank))
 
     def _arrays(self, slot: Slot) -> dict[str, Tensor]:
         return {}
@@ -98,10 +106,13 @@ class GradientTrainer(Trainer):
     def _fill(self, source: Source) -> Iterable[tuple[Shard, Tensor]]:
         return self._weights()
 
+    def _find_damage(self, saved: Mapping[Tensor, Entry]) -> str:
+        return checksums.find_damaged_gradient(self.session, self.local_parameters.values(), saved)
+
     def _weights(self) -> Iterable[tuple[Shard, Tensor]]:
         return ((s.shard, staging.on_host(s.local_parameter.local(), s.shard)) for s in self._slots)
 
-    def _snapshot(self) -> bytes:
+    def _snapshot(self) -> _core.Buffer:
         return snapshot.pack(self.local_parameters, self._optimizers())
 
     def sync(self) -> None:
@@ -109,7 +120,7 @@ class GradientTrainer(Trainer):
 
     def land(self) -> None:
         if self._flight and self._flight.work:
-            self._receive()
+            self._with_others(self._receive)
             self._mean = None  # No turn is open to apply it.
 
     def average(self, overflowed: bool, opens_step: bool) -> None:
@@ -118,28 +129,37 @@ class GradientTrainer(Trainer):
         An iteration with several backward passes holds several rounds; the first opens its step.
         """
         with torch.profiler.record_function("zeroband::round"):
-            self.structure.reshard()
-            schedule = self.schedule
-            schedule.open_turn(opens_step, overflowed)
-            while not schedule.finished:
-                action = schedule.next()
-                if action == StepAction.join:
-                    self._conclude(self._enter())
-                    if not schedule.landed and self._learn_of_end():
-                        break
-                elif action == StepAction.finish:
-                    self._receive()
-                    if schedule.delayed and schedule.joined and self._learn_of_end():
-                        break
-                else:
-                    if schedule.count_step():
-                        self._on_step()
-                    if action == StepAction.none:
-                        schedule.close_turn()
-                        self._install(self._mean)
-                        break
-                    self._send(copy=action == StepAction.begin_overlapped)
-            self._mean = None
+            self._with_others(self._average, overflowed, opens_step)
+
+    def _average(self, overflowed: bool, opens_step: bool) -> None:
+        self.structure.reshard()
+        schedule = self.schedule
+        schedule.open_turn(opens_step, overflowed)
+        while not schedule.finished:
+            action = schedule.next()
+            if action == StepAction.join:
+                self._conclude(self._enter())
+                if not schedule.landed and self._learn_of_end():
+                    break
+            elif action == StepAction.finish:
+                self._receive()
+                if schedule.delayed and schedule.joined and self._learn_of_end():
+                    break
+            else:
+                if schedule.count_step():
+                    self._on_step()
+                if action == StepAction.none:
+                    schedule.close_turn()
+                    self._install(self._mean)
+                    break
+                self._send(copy=action == StepAction.begin_overlapped)
+        self._mean = None
+
+    def _abandon(self) -> None:
+        """The island's own gradients must not move the weights, which stay the run's."""
+        super()._abandon()
+        self._install(self._mean)
+        self._mean = None
 
     def step(self, count: int = 1) -> None:
         """Follows each iteration."""
@@ -170,7 +190,7 @@ class GradientTrainer(Trainer):
                 local_parameter.publish(local_parameter.local().copy_(values))
 
     def _note(self) -> Json:
-        return {"rates": [list(map(_rates_of, each.param_groups)) for each in self._optimizers()]}
+        return self._rates.note(self._optimizers(), self.schedule.steps)
 
     def _send(self, copy: bool) -> None:
         changes, checks = self.changes, self.schedule.compares_weights
@@ -233,7 +253,7 @@ class GradientTrainer(Trainer):
             if (packed := work.snapshot()) is not None:
                 snapshot.unpack(memoryview(packed), self.local_parameters, self._optimizers())
         self._mode.apply(work, staging.arrays_of(host_tensors))
-        self._rates = next(said_in(outcome, "rates"), [])
+        self._rates.choose(outcome)
         self._unlike_frozen = len(set(said_in(outcome, "frozen"))) > 1
         weighty = any(each["weight"] for each in outcome["contributors"])
         self._mean = host_tensors if weighty else None
@@ -252,22 +272,5 @@ class GradientTrainer(Trainer):
             parameter.grad = None
 
     def impose_rates(self, optimizer: Optimizer) -> Callable[[], None]:
-        """Gives the optimizer the longest-serving island's rates. Returns how to undo that."""
-        own = [(group, dict(group)) for group in optimizer.param_groups]
-        position = self._optimizers().index(optimizer)
-        theirs = self._rates[position] if position < len(self._rates) else []
-        changed = []
-        for (group, before), rates in zip(own, theirs, strict=False):
-            for name, value in _rates_of(before).items():
-                new: Any = rates.get(name, value)
-                if new != value:
-                    changed.append((group, name, before[name]))
-                    if isinstance(before[name], Tensor):
-                        new = torch.full_like(before[name], new)
-                    group[name] = tuple(new) if isinstance(new, list) else new
-
-        def undo() -> None:
-            for group, name, value in changed:
-                group[name] = value
-
-        return undo
+        """Gives the optimizer the run's rates. Returns how to undo that."""
+        return self._rates.impose(optimizer, self._optimizers().index(optimizer))

@@ -7,9 +7,10 @@ every rank, and always has the same length, so that any release's template can r
 import contextlib
 import dataclasses
 import struct
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,16 +27,24 @@ from zeroband_ext._torch import private
 
 PREFIX = "zeroband_"
 HEADER, ANCHOR, MOMENTUM, SENT = (PREFIX + key for key in ("header", "anchor", "momentum", "sent"))
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 OLDEST_FORMAT_VERSION = 1
 HEADER_LENGTH = 96
 # A plain optimizer casts what it loads to floating point, which this number does not survive.
 CANARY = 0x5A45524F42414E45
 SEAL_POSITION = 2
-# Since format 2. The three places after the plan are kept for checksums, where 0 means none.
+# Since format 2.
 PLAN_POSITION = 82
 PLAN_LAYOUT = struct.Struct("<qqdqqqdd")
 PLAN_NUMBERS = struct.Struct("<8q")
+# Since format 3. A checksum of 0 means that there is none.
+TOTAL_POSITION, SHAPES_POSITION = 90, 91
+RUN_POSITION = 92
+RUN_LAYOUT = struct.Struct("<dII")
+RUN_NUMBERS = struct.Struct("<2q")
+OWN_POSITION, HEADER_CHECKSUM_POSITION = 94, 95
+# The only numbers that differ between the parameters of one checkpoint.
+PARAMETER_POSITIONS = (SEAL_POSITION, OWN_POSITION)
 MODES = ("", "diloco", "ddp", "dpu")
 
 Entry = dict[str, Tensor]
@@ -43,6 +52,18 @@ Entry = dict[str, Tensor]
 
 class StaleError(Exception):
     """The outer state does not belong to the weights beside it."""
+
+
+class DamageError(StaleError):
+    """The outer state is not as it was saved."""
+
+
+class Checksums(NamedTuple):
+    """Of the anchor and momentum."""
+
+    total: int = 0  # Over all parameters,
+    shapes: int = 0  # which have these shapes.
+    own: int = 0  # Of this parameter alone, with what is in flight, if it was saved whole.
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,13 @@ class Plan:
 @dataclass(frozen=True)
 class RecordWithPlan(Record):
     plan: Plan
+    peak: float = 0  # These two are `StateVersion`'s.
+    loaded: int = 0
+    run: int = 0  # From `run_number`; 0 if it is not known.
+
+
+def run_number(name: str) -> int:
+    return zlib.crc32(name.encode()) or 1
 
 
 def arrays_for(settings: Settings) -> list[str]:
@@ -92,30 +120,65 @@ def arrays_for(settings: Settings) -> list[str]:
     return [SENT] if settings.mode == "dpu" else []
 
 
-def encode(record: Record | None, seal: int = 0) -> Tensor:
+def _checksum_of_header(numbers: list[int]) -> int:
+    covered = numbers[:HEADER_CHECKSUM_POSITION]
+    for position in PARAMETER_POSITIONS:
+        covered[position] = 0
+    return 1 + zlib.crc32(struct.pack(f"<{len(covered)}q", *covered))
+
+
+def encode(record: Record | None, seal: int = 0, checksums: Checksums | None = None) -> Tensor:
     numbers = [FORMAT_VERSION, CANARY, seal]
     if record is not None:
         numbers += [*[*vars(record).values()][:NUMBERS], len(record.sent_at), *record.sent_at]
     if isinstance(record, RecordWithPlan):
+        total, shapes, own = checksums or Checksums()
         numbers += [0] * (PLAN_POSITION - len(numbers))
         numbers += PLAN_NUMBERS.unpack(PLAN_LAYOUT.pack(*vars(record.plan).values()))
+        run = RUN_NUMBERS.unpack(RUN_LAYOUT.pack(record.peak, record.loaded, record.run))
+        numbers += [total, shapes, *run, own]
     signed = [(number + 2**63) % 2**64 - 2**63 for number in numbers]
     padded = signed + [0] * (HEADER_LENGTH - len(signed))
+    if record is not None:
+        padded[HEADER_CHECKSUM_POSITION] = _checksum_of_header(padded)
     return torch.tensor(padded, dtype=torch.int64, device="cpu")
+
+
+def checksums_in(header: Tensor) -> Checksums:
+    positions = (TOTAL_POSITION, SHAPES_POSITION, OWN_POSITION)
+    return Checksums(*(int(header[position]) % 2**64 for position in positions))
+
+
+def _is_intact(numbers: list[int]) -> bool:
+    """Templates and earlier formats have no checksum. Zeros elsewhere are no excuse for that."""
+    if numbers[HEADER_CHECKSUM_POSITION]:
+        return numbers[HEADER_CHECKSUM_POSITION] == _checksum_of_header(numbers)
+    is_template = not any(numbers[SEAL_POSITION:])
+    return numbers[1] == CANARY and (is_template or OLDEST_FORMAT_VERSION <= numbers[0] < 3)
+
+
+def _was_cast(numbers: list[int]) -> bool:
+    """A cast changes more than the canary, and leaves neither it nor the version at zero."""
+    if numbers[1] in (0, CANARY) or numbers[0] < OLDEST_FORMAT_VERSION:
+        return False
+    repaired = [numbers[0], CANARY, *numbers[2:]]
+    return numbers[HEADER_CHECKSUM_POSITION] != _checksum_of_header(repaired)
 
 
 def decode(header: Any) -> Record | None:
     numbers = header.tolist() if isinstance(header, Tensor) and header.ndim == 1 else []
-    if numbers and not OLDEST_FORMAT_VERSION <= numbers[0] <= FORMAT_VERSION:
+    if numbers and numbers[0] > FORMAT_VERSION:
         raise ValueError(
             f"the checkpoint's outer state has format version {numbers[0]}, and this zeroband "
             f"reads version {OLDEST_FORMAT_VERSION} up to version {FORMAT_VERSION}; "
-            "upgrade zeroband-ext"
+            "upgrade zeroband-ext, unless the file is damaged"
         )
     if len(numbers) != HEADER_LENGTH:
         raise ValueError(f"the checkpoint's {HEADER} is damaged")
-    if numbers[1] != CANARY:
+    if header.is_floating_point() or _was_cast(numbers):
         raise StaleError("it was saved again by an optimizer that ran without zeroband")
+    if not _is_intact(numbers):
+        raise DamageError(f"a {HEADER} does not match its checksum")
     count, *rest = numbers[3 + NUMBERS :]
     fields: list[Any] = [number % 2**64 for number in numbers[3 : 3 + NUMBERS]]
     fields.append(tuple(rest[:count]))
@@ -125,17 +188,32 @@ def decode(header: Any) -> Record | None:
     if not any(plan):
         return Record(*fields)
     fields.append(Plan(*PLAN_LAYOUT.unpack(plan)))
+    fields += RUN_LAYOUT.unpack(RUN_NUMBERS.pack(*numbers[RUN_POSITION:][:2]))
     return RecordWithPlan(*fields)
 
 
+def _is_unsharded(local_parameter: LocalParameter) -> bool:
+    """Only then may its header have checksums of its own: ranks cannot consult during a save."""
+    return local_parameter.whole and not is_dtensor(local_parameter.parameter)
+
+
 def seal_of(local_parameter: LocalParameter, dtype: torch.dtype | None = None) -> int:
-    """A checksum of the weights; 0 for a shard, because ranks cannot consult during a save.
+    """A checksum of the weights; 0 for a shard.
 
     It is taken in the module's dtype: a resume may rebuild master weights from the module's.
     """
-    if not local_parameter.whole or is_dtensor(local_parameter.parameter):
+    if not _is_unsharded(local_parameter):
         return 0
     return checksum(local_parameter.own().to(dtype or local_parameter.model_dtype))
+
+
+def is_saved_whole(local_parameter: LocalParameter) -> bool:
+    """A flat master tensor may hold several whole parameters."""
+    return _is_unsharded(local_parameter) and len(local_parameter.shards) == 1
+
+
+def checksum_of_sent(entry: Entry) -> int:
+    return checksum(local_of(entry[SENT])) if SENT in entry else 0
 
 
 def blank_like(parameter: Tensor, count: int | None = None) -> Tensor:

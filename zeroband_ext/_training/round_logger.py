@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from zeroband_ext import _core
 from zeroband_ext._config.log import log, printable, size_text
 from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training.structure import BARE_MARK
@@ -51,22 +50,13 @@ class RoundLogger:
         if any(each.dtype == torch.float64 for each in tensors):
             log.warning("rounds work in float32, so they round float64 parameters")
 
-    @staticmethod
-    def arrival(version: _core.StateVersion, own_step: int, adopted: bool, resumed: bool) -> None:
-        if adopted and version.step > own_step:
-            log.info(
-                "joined at round %d, step %d of the run. This script's own step count and "
-                "schedule are at %d; zeroband_ext.status().global_step lets it catch up",
-                *(version.round, version.step, own_step),
-            )
-        elif resumed and not adopted:
-            log.info("resumed at round %d, step %d", version.round, own_step)
-
     def round(self, outcome: Json, steps: int, seconds: float) -> None:
         session = self._session
         self.rounds += 1
         waiting, running = self._times()
-        session.core.set_metrics(steps, waiting, running, seconds)
+        metrics = session.metrics
+        metrics.steps, metrics.round_seconds = steps, seconds
+        metrics.seconds_waiting, metrics.seconds_running = waiting, running
         number = outcome["state"]["round"]
         quiet = session.settings.mode != "diloco" and number % STEPS_PER_LINE != 1
         level = logging.DEBUG if quiet else logging.INFO

@@ -18,12 +18,12 @@ COUNT_FIELDS = ("steps", "round_at", "gap")
 CODEC_FIELDS = ("codec_up", "codec_down")
 
 
-def record_of(schedule: _core.Schedule, mode: str, index: int) -> Record:
+def record_of(schedule: _core.Schedule, settings: Settings, index: int) -> Record:
     saved = json.loads(schedule.save())
     version, counts, flight = saved["version"], saved["counts"], saved["in_flight"]
     codecs = {key: getattr(_core.Codec, version["plan"][key]).value for key in CODEC_FIELDS}
     return RecordWithPlan(
-        mode=record.MODES.index(mode),
+        mode=record.MODES.index(settings.mode),
         index=index,
         **{key: version[key] for key in VERSION_FIELDS},
         **{key: counts[key] for key in COUNT_FIELDS},
@@ -32,6 +32,9 @@ def record_of(schedule: _core.Schedule, mode: str, index: int) -> Record:
         flight_steps=flight["steps"] if flight else 0,
         sent_at=tuple(counts["sent_at"]),
         plan=Plan(**{**version["plan"], **codecs}),
+        peak=version["peak"],
+        loaded=version["loaded"],
+        run=record.run_number(settings.run),
     )
 
 
@@ -43,9 +46,19 @@ def restore(schedule: _core.Schedule, saved: Record | None) -> None:
     if isinstance(saved, RecordWithPlan):
         codecs = {key: _core.Codec(getattr(saved.plan, key)).name for key in CODEC_FIELDS}
         version["plan"] = {**vars(saved.plan), **codecs}
+        version |= {"peak": saved.peak, "loaded": saved.loaded}
     counts = {key: getattr(saved, key) for key in (*COUNT_FIELDS, "sent_at")}
     flight = {"weight": saved.flight_weight, "steps": saved.flight_steps} if saved.flying else None
     schedule.restore(json.dumps({"version": version, "counts": counts, "in_flight": flight}))
+
+
+def restore_damaged(schedule: _core.Schedule, saved: Record | None) -> None:
+    """A state with id 0 is none to offer. It only tells the run how much work there has been."""
+    restore(schedule, saved)
+    if saved is None:
+        schedule.restore(json.dumps({"version": {"work": 1}, "counts": {"sent_at": [0]}}))
+    schedule.take_back_round()
+    schedule.set_state_id(0)
 
 
 def entry_of(
@@ -53,6 +66,7 @@ def entry_of(
     header: Record,
     shards: Iterable[tuple[Shard, Mapping[str, Tensor]]],
     settings: Settings,
+    checksums: record.Checksums,
 ) -> Entry:
     """A copy of each shard's arrays, which are given by their keys."""
     parameter, count = local_parameter.parameter, local_parameter.own().numel()
@@ -63,7 +77,10 @@ def entry_of(
     for shard, arrays in shards:
         for key in arrays.keys() & entry.keys():
             staging.write(local_of(entry[key]), shard, arrays[key])
-    return {record.HEADER: record.encode(header, record.seal_of(local_parameter)), **entry}
+    if header.flying and record.is_saved_whole(local_parameter):
+        checksums = checksums._replace(own=checksums.own + record.checksum_of_sent(entry))
+    seal = record.seal_of(local_parameter)
+    return {record.HEADER: record.encode(header, seal, checksums), **entry}
 
 
 def sent_values(slot: Slot, saved: Mapping[Tensor, Entry], anchor: Tensor | None) -> Tensor:

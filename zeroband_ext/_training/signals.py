@@ -37,6 +37,8 @@ def deferred() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
 
         def run_handlers() -> None:
+            if signal.SIGTERM in received:  # It may have come while the handlers were changed.
+                _core.note_sigterm()
             for number, frame in received.items():
                 handlers[number](number, frame)
 

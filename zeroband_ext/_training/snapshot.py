@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from zeroband_ext import _core
 from zeroband_ext._model.local_parameters import LocalParameter, is_dtensor, local_of
 
 LENGTH_BYTES = 8
@@ -23,7 +24,7 @@ def _by_name(local_parameters: Mapping[Tensor, LocalParameter]) -> list[LocalPar
 
 def pack(
     local_parameters: Mapping[Tensor, LocalParameter], optimizers: Sequence[Optimizer]
-) -> bytes:
+) -> _core.Buffer:
     tensors: list[Tensor] = []
 
     def describe(value: Any, local_parameter: LocalParameter) -> Any:
@@ -56,13 +57,14 @@ def pack(
         for local_parameter in _by_name(local_parameters)
     ]
     text = json.dumps(index).encode()
-    packed = bytearray(len(text).to_bytes(LENGTH_BYTES, "little") + text)
-    start = len(packed)
-    packed += bytes(sum(tensor.nbytes for tensor in tensors))
+    head = len(text).to_bytes(LENGTH_BYTES, "little") + text
+    start = len(head)
+    packed = _core.Buffer(start + sum(tensor.nbytes for tensor in tensors))
+    memoryview(packed)[:start] = head
     whole = torch.frombuffer(packed, dtype=torch.uint8)
     for tensor in tensors:
         whole[start : (start := start + tensor.nbytes)] = tensor.reshape(-1).view(torch.uint8)
-    return bytes(packed)
+    return packed
 
 
 def unpack(

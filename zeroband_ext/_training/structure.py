@@ -126,7 +126,7 @@ def _live_roots(tensors: Sequence[Tensor]) -> tuple[list[nn.Module], list[Any]]:
         for module in filter(fsdp.is_sharded, modules):
             fsdp.reshard(module)  # With gathered weights, modules do not show the optimizer's.
         roots = [(each, models.names_in(each)) for each in models.outermost(modules)]
-        if not gc.get_freeze_count() or all(any(t in names for _, names in roots) for t in tensors):
+        if all(any(t in names for _, names in roots) for t in tensors) or not gc.get_freeze_count():
             break
     return modules, roots
 

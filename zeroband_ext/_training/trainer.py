@@ -5,6 +5,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,9 @@ from torch import Tensor
 from zeroband_ext import _core
 from zeroband_ext._config.log import log
 from zeroband_ext._config.settings import Settings
+from zeroband_ext._model import loads
 from zeroband_ext._model.local_parameters import LocalParameter, Shard
-from zeroband_ext._session.session import Json, Session, listed
+from zeroband_ext._session.session import Json, Session, TerminatedError, listed
 from zeroband_ext._training import (
     fingerprints,
     layout,
@@ -23,16 +25,18 @@ from zeroband_ext._training import (
     signals,
     staging,
 )
+from zeroband_ext._training.arrival import Arrival
 from zeroband_ext._training.attendance import Attendance
 from zeroband_ext._training.averages import Averages
 from zeroband_ext._training.changes import Bases, Changes, Load
+from zeroband_ext._training.checksums import StateChecksums
 from zeroband_ext._training.coverage import Coverage, size_of
 from zeroband_ext._training.ending import Ending
 from zeroband_ext._training.inspection import Inspection
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import notes_of
 from zeroband_ext._training.policy import policy_of
-from zeroband_ext._training.record import Entry, Record
+from zeroband_ext._training.record import Entry
 from zeroband_ext._training.revision import Revisions
 from zeroband_ext._training.round_in_flight import RoundInFlight
 from zeroband_ext._training.round_logger import RoundLogger
@@ -73,6 +77,7 @@ class Trainer(abc.ABC):
         self.rounds = 0
         self.ending = Ending(settings, self.schedule)
         self.changes = Changes()
+        self.checksums = StateChecksums(session)
         self.coverage = Coverage()
         self.revisions = Revisions(self)
         self.round_logger = RoundLogger(session)
@@ -84,6 +89,11 @@ class Trainer(abc.ABC):
         self._same_data: SameDataCheck | None = None
         self._adaptable = True
         self._rounds_sent = 0
+        self._loaded = loads.Evidence()
+        self._other_run = False  # The checkpoint was saved under another ZEROBAND_RUN.
+        self._damaged = False  # It has no state of its own to offer.
+        self._terminated = False
+        self._in_rounds = False
         self._origin = 0  # The id of the state from which the offered one was made.
 
     @property
@@ -121,6 +131,10 @@ class Trainer(abc.ABC):
     def _take_state(self, effect: _core.Effect, work: _core.Work, outcome: Json) -> None:
         """Carries out the effect of a join, or of a round that only carried notes."""
 
+    @abc.abstractmethod
+    def _find_damage(self, saved: Mapping[Tensor, Entry]) -> str:
+        """In the state that has just been filled from these entries."""
+
     def start_again(self, load: Load, agreed: bool) -> Bases | None:
         """Acts on weights that the script has loaded. Returns them if they are the new anchor."""
         return None
@@ -150,6 +164,7 @@ class Trainer(abc.ABC):
             local_parameter.parameter: local_parameter for local_parameter in local_parameters
         }
         self.use_structure(structure)
+        self.checksums.lay_out(self._merged)
         self._averages.agree_on_buffers(any(each["paired"] for each in self.model["parameters"]))
         self._mode = self._make_mode(
             {
@@ -157,6 +172,8 @@ class Trainer(abc.ABC):
                 "policy": self._policy,
                 "settings": listed(settings),
                 "traits": fingerprints.traits(ranks, MOMENT, self._frozen, self._device),
+                "loaded": self._loaded.score,
+                "other_run": self._other_run,
             }
         )
         self._slots = layout.slots_of(self.model, self._mode, local_parameters)
@@ -175,7 +192,14 @@ class Trainer(abc.ABC):
 
     def _identify(self, values: Iterable[tuple[Shard, Tensor]]) -> None:
         digest = fingerprints.of_values(self.session.ranks, MOMENT, values)
-        self.schedule.set_state_id(fingerprints.identify(self._origin, digest))
+        self._name_state(self._origin, digest)
+
+    def _name_state(self, *parts: int) -> None:
+        self.schedule.set_state_id(0 if self._damaged else fingerprints.identify(*parts))
+        self._note_checksums()
+
+    def _note_checksums(self) -> None:
+        self.checksums.note(self._mode, self.schedule.version.id)
 
     def prepare(
         self,
@@ -186,13 +210,36 @@ class Trainer(abc.ABC):
     ) -> None:
         """Takes stock of the tensors to share and of their loaded state, within the island."""
         ranks, mode = self.session.ranks, self.settings.mode
-        resumed, whole = resume.settle(ranks, local_parameters, saved, mode, check_weights)
-        saved = {
-            p: each for p, each in saved.items() if resumed and record.decode(each[record.HEADER])
-        }
+        evidence = ranks.agree(MOMENT, lambda: loads.on_this_rank(local_parameters), loads.combine)
+        self._loaded = loads.Evidence(*evidence)
+        loaded = bool(self._loaded.models or self._loaded.read_a_file)
+        verdict = resume.settle(ranks, local_parameters, saved, mode, check_weights, loaded)
+        if verdict.damage and not saved:
+            self._loaded = loads.Evidence()  # So that another island's copy of them founds the run.
+        values = self._start_from(structure, local_parameters, verdict)
+        if verdict.usable:  # The checksums can be tested only on the state that has been made.
+            verdict = verdict.after_checksums(self._find_damage(verdict.entries))
+            if not verdict.usable:
+                values = self._start_from(structure, local_parameters, verdict)
+        self._restore(verdict)
+        self.inspection.start()
+        self._origin = self.schedule.version.id
+        if verdict.whole and mode == "diloco":
+            self._note_checksums()
+        else:
+            self._identify(values)
+
+    def _start_from(
+        self,
+        structure: Structure,
+        local_parameters: Sequence[LocalParameter],
+        verdict: resume.Verdict,
+    ) -> Iterable[tuple[Shard, Tensor]]:
+        """Makes the state from the loaded entries, and from the weights where there is none."""
+        self._other_run = verdict.is_of_another_run(self.settings.run)
 
         def arrays(local_parameter: LocalParameter) -> dict[str, Tensor]:
-            entry = saved.get(local_parameter.parameter, {})
+            entry = verdict.entries.get(local_parameter.parameter, {})
             if record.ANCHOR not in entry or not local_parameter.shards:
                 return {record.ANCHOR: local_parameter.local()}
             return {
@@ -201,14 +248,7 @@ class Trainer(abc.ABC):
             }
 
         self._lay_out(structure, local_parameters, lambda each: arrays(each)[record.ANCHOR])
-        values = self._fill(
-            lambda s: {k: (v, s.shard) for k, v in arrays(s.local_parameter).items()}
-        )
-        self._restore(resumed, saved)
-        self.inspection.start()
-        self._origin = self.schedule.version.id
-        if not (whole and mode == "diloco"):
-            self._identify(values)
+        return self._fill(lambda s: {k: (v, s.shard) for k, v in arrays(s.local_parameter).items()})
 
     def rebuild(
         self,
@@ -254,15 +294,17 @@ class Trainer(abc.ABC):
     def continue_state_version(self, previous: "Trainer", steps: int) -> None:
         """Once it is prepared. `steps` were taken before it was seen to be the next model."""
         self.schedule.succeed(previous.schedule, steps)
-        self.schedule.set_state_id(fingerprints.identify(self.schedule.version.id, self.generation))
+        self._name_state(self.schedule.version.id, self.generation)
 
     @property
     def steps_in_all(self) -> int:
         return self.ending.earlier_steps + self.schedule.steps
 
-    def _restore(self, resumed: Record | None, saved: Mapping[Tensor, Entry]) -> None:
-        saved_state.restore(self.schedule, resumed)
-        self.resumed = resumed is not None
+    def _restore(self, verdict: resume.Verdict) -> None:
+        resumed, saved, self._damaged = verdict.record, verdict.entries, bool(verdict.damage)
+        restore = saved_state.restore_damaged if self._damaged else saved_state.restore
+        restore(self.schedule, resumed)
+        self.resumed = resumed is not None or self._damaged
         self._attendance.in_checkpoint = self.schedule.version.islands if resumed else 0
         self._flight = None
         if self.schedule.in_flight:
@@ -277,16 +319,17 @@ class Trainer(abc.ABC):
     def entry(self, parameter: Tensor) -> Entry:
         """A copy of the parameter's outer state, for a checkpoint. It never communicates."""
         local_parameter, flight = self.local_parameters[parameter], self._flight
-        if not (self.joined or self.resumed) or local_parameter.resized:
+        if not (self.joined or self.resumed) or self._damaged or local_parameter.resized:
             return record.template(parameter, self.settings)
 
         def arrays(index: int) -> dict[str, Tensor]:
             sent = flight.host_tensors[index] if flight else None
             return self._arrays(self._slots[index]) | ({} if sent is None else {record.SENT: sent})
 
-        header = saved_state.record_of(self.schedule, self.settings.mode, self.session.index)
+        header = saved_state.record_of(self.schedule, self.settings, self.session.index)
         shards = ((self._slots[each].shard, arrays(each)) for each in self._slots_of[parameter])
-        return saved_state.entry_of(local_parameter, header, shards, self.settings)
+        checksums = self.checksums.of(local_parameter, self._slots_of[parameter])
+        return saved_state.entry_of(local_parameter, header, shards, self.settings, checksums)
 
     def conform(self, outcome: Json) -> None:
         """The run has another model. An island that cannot take it is refused at its next offer."""
@@ -295,11 +338,14 @@ class Trainer(abc.ABC):
     def _enter(self, keeps_steps: bool = False) -> Json:
         """Offers the prepared state, waits for a place in the run, and takes the run's state."""
         session, schedule, first = self.session, self.schedule, not self.joined
-        if first:
+        if first and not self._terminated:
             frozen = sum(map(size_of, self._frozen))
             self.round_logger.model(self.model["parameters"], frozen, self.local_parameters)
-        if self.resumed and first and not schedule.unshared_steps and not self.moving_on:
+        sound = self.resumed and not self._damaged
+        if sound and first and not schedule.unshared_steps and not self.moving_on:
             schedule.mark_final(self.ending.at_last_step() and bool(self.settings.total_steps))
+        arrival = self._arrival(sound) if first else None
+        history_known = schedule.version.history != 0
         work, outcome = self._offer()
         self.joined, self.moving_on = True, False
         session.mark("started")
@@ -307,12 +353,25 @@ class Trainer(abc.ABC):
             self._compare_with(json.loads(work.islands()))
         with signals.deferred():
             self._take_state(schedule.on_join(work, keeps_steps), work, outcome)
-        if first:
+            self._note_checksums()
+            damaged, self._damaged = self._damaged, False
+        if damaged:
+            log.warning(
+                "this island has taken the run's sound state, at round %d%s",
+                schedule.version.round,
+                "" if history_known else ". The damaged file may be of another model: keep it",
+            )
+        if arrival is not None:
             adopted = work.adopted() is not None
-            self.round_logger.arrival(schedule.version, schedule.steps, adopted, self.resumed)
+            arrival.report(adopted)
             if not outcome["ballot"]:
                 self._take_buffers(adopted)
         return outcome
+
+    def _arrival(self, sound: bool) -> Arrival:
+        # The loads of a resume are accounted for, and a later model's cannot be told apart.
+        loaded = self._loaded if not self.resumed and self.generation == 1 else loads.Evidence()
+        return Arrival(self.schedule, list(self.local_parameters.values()), loaded, sound)
 
     def _offer(self) -> tuple[_core.Work, Json]:
         """Until the run accepts this island's model."""
@@ -332,6 +391,37 @@ class Trainer(abc.ABC):
                 self._adaptable = True
                 time.sleep(RETRY_SECONDS)
 
+    def _with_others(self, work: Callable[..., None], *args: Any) -> None:
+        """Runs work that may wait for other islands. It is on the path of every step.
+
+        If SIGTERM ends a wait, the script goes on with a state that it can save.
+        """
+        if self._in_rounds:  # Two callers would each commit the round in flight.
+            log.warning(
+                "sync() does nothing in a signal handler that has interrupted a round. A "
+                "checkpoint that is saved now has this island's own weights, and resumes"
+            )
+            return
+        try:
+            self._in_rounds = True
+            work(*args)
+        except TerminatedError:
+            with signals.deferred():
+                self._abandon()
+            if not self._terminated:
+                log.warning(
+                    "SIGTERM: this island has stopped waiting for the others, and has left the run "
+                    "at round %d. A checkpoint that is saved now resumes",
+                    self.schedule.version.round,
+                )
+            self._terminated = True
+        finally:
+            self._in_rounds = False
+
+    def _abandon(self) -> None:
+        self.schedule.abandon()
+        self._flight = None
+
     def _compare_with(self, islands: list[Json]) -> None:
         """At the first join."""
         session = self.session
@@ -347,10 +437,11 @@ class Trainer(abc.ABC):
         fresh = version.step == 0 and not self.resumed
         self._averages.newcomer = version.first != self.session.name if fresh else adopted
 
-    def _snapshot(self) -> bytes:
+    def _snapshot(self) -> _core.Buffer:
         raise NotImplementedError("only modes without an outer step send snapshots")
 
     def _on_step(self) -> None:
+        self.session.metrics.steps = self.schedule.steps
         if self._same_data:
             self._same_data.count_step()
 
@@ -380,6 +471,7 @@ class Trainer(abc.ABC):
         with signals.deferred():
             if (effect := self.schedule.finish(work)) != _core.Effect.conform:
                 self._take_state(effect, work, outcome)
+                self._note_checksums()
         return outcome
 
     def _own_part(self, outcome: Json) -> Json | None:

@@ -1,6 +1,7 @@
 """`zeroband coordinator`"""
 
 import argparse
+import resource
 import secrets
 import signal
 import socket
@@ -23,14 +24,14 @@ def host(listener: socket.socket, address: Address, settings: Settings) -> _core
         "" if address.host in WILDCARDS else str(address),
         secrets.randbits(63) + 1,
         settings.heartbeat_timeout,
-        _core.Access([listener.detach()], settings.token, settings.insecure),
+        network.access(settings, [listener.detach()]),
     )
 
 
 def main(arguments: argparse.Namespace) -> int:
     given = arguments.address or _settings.from_environment("coordinator") or DEFAULT_ADDRESS
     settings = _settings.resolve(Options(coordinator=given))
-    network.check_seeds(settings)
+    network.check_seeds(settings, may_use_proxy=False)
     places = [(seed, network.where_to_host(seed, settings)) for seed in settings.coordinator]
     address, ip = next((place for place in places if place[1] is not None), places[0])
     if ip is None:
@@ -42,6 +43,9 @@ def main(arguments: argparse.Namespace) -> int:
         listener = network.listen(ip, address.port)
     except OSError as error:
         raise OSError(f"cannot listen at {address}: {error.strerror}") from None
+    # Each relayed connection takes two descriptors, and the usual soft limit is 1,024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     stops = {signal.SIGINT, signal.SIGTERM}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
     coordinator = host(listener, address, settings)

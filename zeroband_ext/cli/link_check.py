@@ -1,15 +1,18 @@
 """The doctor's check of the links to other sites."""
 
 import socket
+import struct
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from zeroband_ext import _core
 from zeroband_ext._config.log import size_text
 from zeroband_ext._config.values import host_and_port
 from zeroband_ext._session.session import Json, Session
-from zeroband_ext.cli import advice
+from zeroband_ext.cli import advice, routes
 from zeroband_ext.cli.findings import FAIL, NOTE, OK, Finding
+from zeroband_ext.cli.survey import Surveyor
 
 DIAL_SECONDS = 3
 LONG_ENOUGH_SECONDS = 2
@@ -35,6 +38,14 @@ def _round_trip_to(island: Json) -> float | str:
     return min(times)
 
 
+def _mean(session: Session, seconds: float) -> float:
+    """Sites must agree on when to stop measuring, or their next calls would differ."""
+    box = _core.Buffer(8)
+    struct.pack_into("d", memoryview(box), 0, seconds)
+    sites = len(session.sum("the doctor's time", box))
+    return float(struct.unpack("d", memoryview(box))[0]) / sites
+
+
 def _measure(session: Session, sites: int) -> tuple[int, float] | None:
     """Bytes and seconds of the largest all-reduce that every site took part in."""
     best = None
@@ -46,9 +57,22 @@ def _measure(session: Session, sites: int) -> tuple[int, float] | None:
             break
         if size:
             best = size, seconds
-            if seconds > LONG_ENOUGH_SECONDS:
+            if _mean(session, seconds) > LONG_ENOUGH_SECONDS:
                 break
     return best
+
+
+def _routes(session: Session) -> list[Finding]:
+    """As the coordinator knows them, once an all-reduce has used the links."""
+    settings = session.settings
+    try:
+        survey = Surveyor(",".join(map(str, settings.coordinator)), settings.run).ask()
+    except ConnectionError as error:
+        return [(NOTE, f"the routes between the sites are not known: {error}")]
+    return [
+        (OK if route["kind"] == "direct" else NOTE, f"between {routes.describe(route)}")
+        for route in survey["routes"]
+    ]
 
 
 def check(session: Session, parameters: float, step_seconds: float) -> Iterator[Finding]:
@@ -64,16 +88,20 @@ def check(session: Session, parameters: float, step_seconds: float) -> Iterator[
         if isinstance(trip, float):
             yield OK, f"this site reaches {site}: round trip {trip * 1000:.1f} ms"
         else:
-            yield NOTE, f"this site cannot dial {site} ({trip}), so that site must dial this one"
+            yield NOTE, f"this site cannot dial {site} directly ({trip})"
     sites = len(others) + 1
     measured = _measure(session, sites)
+    found = _routes(session)
+    if measured is not None:
+        session.wait(session.core.sum_bytes(0))  # No site leaves before all have asked.
+    yield from found
     if any(island["accepts"] for island in session.islands() if island["id"] == session.id):
         yield OK, f"other sites reach this one at {session.address}"
     else:
         address = session.address or "any address"
         yield NOTE, f"no site has reached this one at {address}. {HOW_TO_OPEN}"
     if measured is None:
-        yield FAIL, "not every site could take part in an all-reduce: one must accept all others"
+        yield FAIL, "not every site could take part in an all-reduce: all must reach one address"
         return
     round_trip = max((trip for trip in trips if isinstance(trip, float)), default=0.1)
     size, seconds = measured

@@ -23,7 +23,9 @@ from zeroband_ext._session.session import PROGRESS_FILE_VARIABLE
 from zeroband_ext._torch import devices
 from zeroband_ext.cli import coordinator
 
-GRACE_SECONDS = 10
+# torchrun gives its workers this long after SIGTERM, unless it is told otherwise.
+SHUTDOWN_SECONDS = 30
+MARGIN_SECONDS = 10
 POLL_SECONDS = 0.05
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -36,8 +38,8 @@ def _add_own_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(words: list[str]) -> tuple[int, str, list[str]]:
-    """Returns the number of islands, the ranks of each, and torchrun's arguments."""
+def _parse(words: list[str]) -> tuple[int, str, list[str], int]:
+    """Returns the number of islands, the ranks of each, torchrun's arguments, and its grace."""
     own = _add_own_flags(
         argparse.ArgumentParser(
             prog="zeroband run",
@@ -57,7 +59,11 @@ def _parse(words: list[str]) -> tuple[int, str, list[str]]:
         raise ValueError(f"--islands is {parsed.islands}; it accepts a whole number of at least 1")
     ranks = parsed.nproc_per_island or parsed.nproc_per_node
     local = ["--standalone", "--local-addr", network.LOOPBACK]
-    return parsed.islands, ranks, [*local, *flags, "--nproc-per-node", ranks, *words[script_at:]]
+    grace = getattr(parsed, "shutdown_timeout", None)
+    if grace is None:
+        grace = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", SHUTDOWN_SECONDS))
+    arguments = [*local, *flags, "--nproc-per-node", ranks, *words[script_at:]]
+    return parsed.islands, ranks, arguments, grace
 
 
 def divide_gpus(visible: Sequence[str], islands: int, ranks: int = 1) -> list[str]:
@@ -137,7 +143,7 @@ class Job:
                     os.kill(int(environ.parent.name), signal.SIGKILL)
         self.process.wait()
         for relay in self._relays:
-            relay.join(GRACE_SECONDS)
+            relay.join(MARGIN_SECONDS)
 
 
 def _supervise(jobs: list[Job], signals: list[int]) -> list[str]:
@@ -149,11 +155,12 @@ def _supervise(jobs: list[Job], signals: list[int]) -> list[str]:
     return [problem for job in jobs if (problem := job.problem())]
 
 
-def _stop(jobs: list[Job], signals: list[int]) -> None:
-    heard, deadline = len(signals), time.monotonic() + GRACE_SECONDS
+def _stop(jobs: list[Job], signals: list[int], grace: int) -> None:
+    heard, deadline = len(signals), time.monotonic() + grace + MARGIN_SECONDS
     for job in jobs:
         job.process.send_signal(signals[0] if signals else signal.SIGTERM)
-    while time.monotonic() < deadline and len(signals) == heard:
+    # Only Ctrl-C cuts the grace short: schedulers and wrappers may well send SIGTERM twice.
+    while time.monotonic() < deadline and signal.SIGINT not in signals[heard:]:
         if all(job.process.poll() is not None for job in jobs):
             break
         time.sleep(POLL_SECONDS)
@@ -162,7 +169,7 @@ def _stop(jobs: list[Job], signals: list[int]) -> None:
 
 
 def main(words: list[str]) -> int:
-    islands, ranks, arguments = _parse(words)
+    islands, ranks, arguments, grace = _parse(words)
     settings = _settings.resolve()
     if settings.island_size is not None:
         raise ValueError("ZEROBAND_ISLAND_SIZE cuts a job that torchrun starts; unset it here")
@@ -204,7 +211,7 @@ def main(words: list[str]) -> int:
                 jobs.append(Job(name, arguments, {**shared, **own}))
             problems = _supervise(jobs, signals)
         finally:
-            _stop(jobs, signals)
+            _stop(jobs, signals, grace)
             del hosted
     for problem in problems:
         print(f"zeroband run: {problem}", file=sys.stderr)

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from zeroband_ext._config.log import printable
+from zeroband_ext.cli import routes
 from zeroband_ext.cli.survey import Json, Surveyor
 
 REFRESH_SECONDS = 1
@@ -56,6 +57,11 @@ def render(survey: Json) -> RenderableType:
         ),
         _text(" ".join(settings), "dim"),
         table,
+        *(
+            _text(routes.describe(route), "red" if route["kind"] == "unreachable" else "")
+            for route in survey["routes"]
+            if route["kind"] not in ("direct", "unused")
+        ),
         *(
             _text(f"{w['name']} waits for {w['waiting_for']}", "yellow")
             for w in waits

@@ -6,6 +6,8 @@ from typing import Any
 from zeroband_ext import _core
 from zeroband_ext._config import settings as _settings
 from zeroband_ext._options import Options
+from zeroband_ext._session import network
+from zeroband_ext.cli import routes
 
 ANSWER_SECONDS = 5
 
@@ -13,14 +15,14 @@ Json = dict[str, Any]
 
 
 class Surveyor:
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, address: str | None, run: str = "") -> None:
         settings = _settings.resolve(Options(coordinator=address))
         if not settings.coordinator:
             raise ValueError("give the run's ADDRESS, or set ZEROBAND_COORDINATOR")
         self._given = [str(seed) for seed in settings.coordinator]
         self._learnt: list[str] = []
-        self._run = _settings.from_environment("run") or ""
-        self._access = _core.Access([], settings.token, settings.insecure)
+        self._run = run or _settings.from_environment("run") or ""
+        self._access = network.access(settings)
 
     def ask(self) -> Json:
         """Raises ConnectionError. It follows the run to other islands when an address dies."""
@@ -48,6 +50,7 @@ def _present(raw: Json) -> Json:
         "waiting_for": raw["waiting"],
         "settings": {each["name"]: each["value"] for each in raw["settings"]},
         "islands": sorted(map(_island, raw["islands"]), key=lambda island: island["name"]),
+        "routes": routes.of_each_pair(raw["islands"]),
         "events": [{"seconds_ago": each["seconds_ago"], **each["event"]} for each in raw["events"]],
     }
 

@@ -20,7 +20,7 @@ from zeroband_ext._options import Options
 from zeroband_ext._session import process_state
 from zeroband_ext._torch import compat, private
 from zeroband_ext._torch.patching import Function, wrap
-from zeroband_ext.dropin import children, job, like_nccl
+from zeroband_ext.dropin import children, job, like_nccl, weight_loads
 from zeroband_ext.dropin.like_nccl import NAME
 
 DEVICES = ["cpu", "cuda"]
@@ -47,6 +47,8 @@ def register() -> None:
         return
     dist.Backend.register_backend(NAME, _refuse_bypass, extended_api=True, devices=DEVICES)
     compat.install("monitored_barrier", {"monitored_barrier": _monitored_barrier})
+    if _may_be_ours():
+        weight_loads.install()
     # What is wrong with these is reported by init_process_group.
     with contextlib.suppress(ValueError):
         if _settings.from_environment("default"):

@@ -39,7 +39,8 @@ def _with_headers_as(state: dict[Any, Any], tensors: bool) -> dict[Any, Any]:
         if tensors:
             return torch.tensor(header, device="cpu") if isinstance(header, tuple) else header
         numbers = header.tolist()
-        numbers[record.SEAL_POSITION] = 0
+        for position in record.PARAMETER_POSITIONS:
+            numbers[position] = 0
         return tuple(numbers)
 
     return {

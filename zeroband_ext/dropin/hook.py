@@ -124,9 +124,10 @@ class Hook(abc.ABC, Generic[T]):
             trainer.succeed(previous, steps)
         trainer.ending.follow(self._progress)
         trainer.prepare(structure, local_parameters, loaded, check_weights=not (steps or stepped))
-        optimizer_state.forget_loaded()
         if previous is not None:
             trainer.continue_state_version(previous, steps)
+        self.process.trainer = trainer  # First: a signal handler's save needs one or the other.
+        optimizer_state.forget_loaded()
         self._switch_to(trainer, optimizer)
         return trainer
 

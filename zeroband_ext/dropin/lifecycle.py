@@ -26,6 +26,7 @@ from zeroband_ext.dropin import (
     megatron_state,
     optimizer_state,
     steps,
+    weight_loads,
 )
 
 
@@ -86,6 +87,7 @@ def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
     megatron_state.install()
     checkpoint.install()
     host_load.install()
+    weight_loads.install()
     data.install()
     guards.install()
     if like_nccl.has_nccl():

@@ -16,6 +16,7 @@ using Task = std::function<void()>;
 // A dead process's tasks are dropped, and a frozen one's wait.
 struct Process {
   bool alive = true;
+  bool killed = false;  // Its kernel has closed its connections, which a power cut does not.
   Time frozen_until{};
 };
 

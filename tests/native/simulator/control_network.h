@@ -11,6 +11,8 @@ class ControlNetwork {
   struct Handlers {
     std::function<void(ConnectionId, Message)> on_message;
     std::function<void(ConnectionId, ConnectionError)> on_lost;
+    std::function<void(ConnectionId)> on_heard;
+    std::function<std::string()> followed;  // Where it leads those that use it as a relay.
   };
 
   explicit ControlNetwork(Environment& environment) : environment_(environment) {}
@@ -28,6 +30,7 @@ class ControlNetwork {
   struct Packet {
     Time due;
     std::string text;  // Empty closes the connection.
+    Time crossing{};   // What is left of the time that a long message takes.
   };
   struct End {
     size_t slot = 0;
@@ -36,6 +39,7 @@ class ControlNetwork {
     bool closed = false;
     std::vector<Packet> inbox;
     bool delivering = false;
+    std::vector<Hop> hops;  // On the way here.
   };
   using Connection = std::shared_ptr<std::array<End, 2>>;  // The dialler first.
   struct Host {
@@ -45,10 +49,12 @@ class ControlNetwork {
     std::map<ConnectionId, Connection> connections;
   };
 
-  void establish(const Connection& connection, Time delay);
-  void send(const Connection& connection, ConnectionId from, std::string text);
+  void establish(const Connection& connection, const std::string& address, Time delay);
+  void route(const Connection& connection, const std::string& dialled);
+  void send(const Connection& connection, ConnectionId from, std::string text, Time crossing = {});
   void schedule(const Connection& connection, size_t to, Time earliest);
   void deliver(const Connection& connection, size_t to);
+  void note_life(const End& end);
   void lose(End& end, ConnectionError error);
 
   Environment& environment_;

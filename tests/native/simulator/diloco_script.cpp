@@ -14,9 +14,28 @@ class DiLoCoScript final : public Script {
                  return std::make_unique<DiLoCoSchedule>(site.environment.conditions.policy,
                                                          site.id, name_of(site.slot));
                }),
-        pace_(static_cast<double>(1 + (site.slot % 3)) / 64) {}
+        pace_(static_cast<double>(1 + (site.slot % 3)) / 64) {
+    const Time step_time = environment_.conditions.step_time;
+    if (step_time > 0ms) pace_ = std::chrono::duration<double>(step_time).count();
+  }
+
+  void damage(bool resealed) override {
+    Dice& dice = environment_.dice;
+    const Local& local = locals_[dice.below(locals_.size())];
+    auto& mode = static_cast<OuterOptimizer&>(*local.mode);
+    const size_t at = dice.below(local.positions.size());
+    damaged_ = {local.mode, &(dice.one_in(2) ? mode.anchor() : mode.momentum()).floats()[at]};
+    environment_.memory_damaged = true;
+    flip_damaged_bit();
+    if (resealed) mode.seal();
+  }
 
  private:
+  void flip_damaged_bit() const {
+    if (float* value = damaged_.second)
+      *value = std::bit_cast<float>(std::bit_cast<uint32_t>(*value) ^ (1U << 22));
+  }
+
   void train() override {
     const StepAction action = ask(&DiLoCoSchedule::next, Occasion::step);
     if (action == StepAction::none) return step();
@@ -68,8 +87,11 @@ class DiLoCoScript final : public Script {
     const auto mode = [&](size_t rank) -> const OuterOptimizer& {
       return static_cast<const OuterOptimizer&>(*locals_[rank].mode);
     };
+    // Damage may lie unseen until its fragment's turn, but no round may be made of it.
+    flip_damaged_bit();
     own_.state = {gather([&](size_t rank) { return mode(rank).anchor().floats(); }),
                   gather([&](size_t rank) { return mode(rank).momentum().floats(); })};
+    flip_damaged_bit();
     environment_.reference.check_state(id, own_.state);
   }
 
@@ -137,6 +159,7 @@ class DiLoCoScript final : public Script {
   bool has_stepped_ = false;  // Since its last round began.
   bool overlapped_ = false;   // Of the round in flight.
   bool at_total_ = false;
+  std::pair<std::shared_ptr<Mode>, float*> damaged_;  // A value, and the state that has it.
   bool closing_ = false;  // It, or an island in a round with it, has reached the total.
 };
 

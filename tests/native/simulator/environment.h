@@ -1,6 +1,7 @@
 // What all simulated processes share: time, chance, the paths between sites, and the reference.
 #pragma once
 
+#include <cmath>
 #include <iostream>
 
 #include "conditions.h"
@@ -28,11 +29,21 @@ class Dice {
 inline std::string name_of(size_t slot) { return "s" + std::to_string(1000 + slot); }
 inline size_t slot_of(const std::string& name) { return std::stoul(name.substr(1)) - 1000; }
 
+// A process that passes a connection on. The connection ends with it.
+struct Hop {
+  size_t slot;
+  const Process* process;
+};
+
 struct Environment {
   Environment(uint64_t own_seed, Conditions given)
       : seed(own_seed), conditions(std::move(given)), dice(mix(seed, 0)), reference(conditions) {}
 
   [[nodiscard]] Time now() const { return clock.now(); }
+  // "seed" belongs to the standalone coordinator, or else to the first island.
+  [[nodiscard]] size_t slot_at(const std::string& address) const {
+    return address == "seed" ? conditions.seed_slot() : slot_of(address);
+  }
   // Between the threads and ranks of one island.
   Time local_delay() { return dice.up_to(2ms); }
   Time network_delay() { return dice.up_to(conditions.longest_delay); }
@@ -43,6 +54,20 @@ struct Environment {
   [[nodiscard]] bool linked(size_t a, size_t b) const { return passes(a, b) && passes(b, a); }
   [[nodiscard]] bool may_dial(size_t from, size_t to) const {
     return linked(from, to) && !conditions.dial_out_only.contains(to);
+  }
+
+  [[nodiscard]] bool passes(size_t from, std::span<const Hop> hops, size_t to) const {
+    for (const Hop& hop : hops) {
+      if (!hop.process->alive || clock.frozen(*hop.process) ||
+          !passes(std::exchange(from, hop.slot), hop.slot))
+        return false;
+    }
+    return passes(from, to);
+  }
+  // Of one connection, in bytes of payload.
+  [[nodiscard]] double bytes_per_second(size_t from, size_t to) const {
+    const auto found = speeds.find({from, to});
+    return found == speeds.end() ? INFINITY : found->second;
   }
 
   template <class... Words>
@@ -59,7 +84,14 @@ struct Environment {
   Reference reference;
   std::set<std::pair<size_t, size_t>> blocked;                       // From one slot to another.
   std::map<std::pair<Id, uint32_t>, SimulatedTransport*> listeners;  // By island and rank.
+  std::map<std::pair<size_t, size_t>, double> speeds;                // Where there is a limit.
+  std::map<size_t, Time> hello_times;           // By slot, where an offer is slow to cross.
+  std::map<size_t, Process*> relays;            // By slot.
+  std::map<size_t, std::string> name_suffixes;  // By slot, once the user has renamed its island.
   size_t living_islands = 0;
+  uint64_t least_work = 0;  // That of a sound copy which has long been within reach.
+  bool memory_damaged = false;
+  bool updates_spoilt = false;
   Time last_request = Time::max();  // No island asks for a revision after this.
   uint64_t missed_ends = 0;         // Islands that halted because the final model was gone.
   // If set, the time spent in membership code is added up here.

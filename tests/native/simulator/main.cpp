@@ -54,7 +54,8 @@ int dispatch(const std::vector<std::string>& words) {
     scale(std::stoul(words[1]));
     return 0;
   }
-  for (const auto list : {random_scenarios, membership_scenarios, training_scenarios}) {
+  for (const auto list : {random_scenarios, membership_scenarios, training_scenarios,
+                          state_scenarios, join_scenarios, route_scenarios}) {
     for (const Scenario& scenario : list()) {
       if (words.empty()) std::cout << scenario.name << '\n';
       if (words.size() == 3 && words[0] == scenario.name) {

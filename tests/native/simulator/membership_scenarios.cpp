@@ -120,21 +120,6 @@ void coordinator_dies_between_two_commits(uint64_t seed, bool verbose) {
           "a survivor lost its work");
 }
 
-void hold_at(World& world, uint64_t round) {
-  world.run_until(
-      [&] {
-        size_t held = 0;
-        for (const auto& site : world.sites) {
-          if (site->observer.state.round < round || site->observer.busy()) continue;
-          site->script->training_until = world.now() + 1h;
-          ++held;
-        }
-        return held == world.sites.size();
-      },
-      "a side of the split does not go on");
-  world.run_for(2 * kHeartbeat);
-}
-
 // With equal work and size, the side with the first name wins, and only the other adopts.
 void a_split_ties(uint64_t seed, bool verbose) {
   const auto world = running(seed, {.islands = 4, .min_islands = 4}, verbose);
@@ -171,7 +156,8 @@ void donors_die_halfway_through_a_heal(uint64_t seed, bool verbose) {
   world->run_for(10s);
   world->heal();
   const Observer& loser = world->observer(3);
-  world->run_until([&] { return loser.fetching(); }, "the split does not heal");
+  world->run_until([&] { return loser.fetching() || world->observer(4).fetching(); },
+                   "the split does not heal");
   world->run_for(500ms);
   const StateVersion own = loser.state;
   const uint64_t adoptions = loser.adoptions;
@@ -216,14 +202,16 @@ void the_others_die_just_after_an_island_returns(uint64_t seed, bool verbose) {
 }
 
 void two_islands_cannot_reach_each_other(uint64_t seed, bool verbose) {
-  const auto world = running(seed, {.islands = 4, .min_islands = 4}, verbose);
+  const auto world =
+      running(seed, {.islands = 4, .min_islands = 4, .relays = seed % 2 == 0}, verbose);
   world->block(2, 3);
   world->block(3, 2);
   world->converge(10);
 }
 
+// If it cannot relay for them, only one may go on.
 void the_only_linking_island_is_the_coordinator(uint64_t seed, bool verbose) {
-  const auto world = running(seed, {.islands = 2, .standalone = true}, verbose);
+  const auto world = running(seed, {.islands = 2, .standalone = true, .relays = false}, verbose);
   world->block(0, 1);
   const uint64_t round = world->observer(0).state.round;
   const auto rounds = [&](size_t slot) { return world->observer(slot).state.round - round; };

@@ -7,6 +7,7 @@ void Observer::on_offer(const StateVersion& offered, const Model& model) {
                    offered.revision, ", round ", offered.round, ", work ", offered.work);
   state = offered;
   model_ = identify(model);
+  parameters_ = model.parameters.size();
 }
 
 void Observer::on_directive(const Directive& directive) {
@@ -23,6 +24,8 @@ void Observer::on_directive(const Directive& directive) {
           [&](const Finish& finish) { on_finish(finish); },
           [&](const Halt& halt) { on_halt(halt.reason); },
           [&](const Notice& notice) { environment_.say(slot_, "waits for ", notice.waiting); },
+          [&](const Event& event) { on_event(event); },
+          [](const Checksum& /*total*/) {},
       },
       directive);
 }
@@ -30,20 +33,37 @@ void Observer::on_directive(const Directive& directive) {
 void Observer::on_halt(const Reason& reason) {
   environment_.say(slot_, "halts: ", reason.text);
   const Conditions& conditions = environment_.conditions;
-  const bool gave_up = reason.cause == Cause::timed_out || reason.cause == Cause::too_few_islands;
-  const bool timed_out = gave_up && conditions.round_timeout < 1min;
-  const bool unrelated = !joined && reason.cause == Cause::unrelated_history;
-  const bool missed_end = reason.cause == Cause::run_ended && conditions.total_steps > 0;
-  require(timed_out || unrelated || missed_end, "an island saw an exception");
+  const Cause cause = reason.cause;
+  const bool gave_up = cause == Cause::timed_out || cause == Cause::too_few_islands ||
+                       cause == Cause::state_lost || cause == Cause::too_slow;
+  const bool unrelated = !joined && cause == Cause::unrelated_history;
+  const bool missed_end = cause == Cause::run_ended && conditions.total_steps > 0;
+  const bool diverged = cause == Cause::diverged && environment_.memory_damaged;
+  require((gave_up && conditions.times_out()) || unrelated || missed_end || diverged,
+          "an island saw an exception");
+  require(!unrelated || state.id == 0 ||
+              state.work <= environment_.reference.most_work_beside(state.history),
+          "a checkpoint was refused by a run with less work");
   environment_.missed_ends += missed_end ? 1 : 0;
-  halted = true;
+  halted = reason;
+}
+
+void Observer::on_event(const Event& event) {
+  environment_.say(slot_, event.text);
+  require(event.kind != EventKind::state_repaired || environment_.memory_damaged,
+          "equal states had different digests");
+  require(event.kind != EventKind::clipped || environment_.updates_spoilt,
+          "a sound update was clipped");
+  events.emplace(event.kind, event.text);
 }
 
 void Observer::on_view(const View& view) {
-  for (const Event& event : view.events) {
-    environment_.say(slot_, event.text);
-    require(event.kind != EventKind::state_repaired, "equal states had different digests");
-  }
+  for (const Event& event : view.events) on_event(event);
+  most_work_heard_ = std::max(most_work_heard_, view.state.work);
+  // The winner of a split may count the loser's work as its own.
+  if (view.state.id == state.id) state.work = std::max(state.work, view.state.work);
+  blocked = view.find(island_)->blocked;
+  founder_ = view.find(island_)->founder;
   in_view = true;
   started = view.started;
   index = view.find(island_)->index;
@@ -78,7 +98,7 @@ void Observer::on_start(const Start& start) {
 void Observer::on_adopt(const StateVersion& adopted) {
   environment_.say(slot_, "adopts round ", adopted.round);
   require(fetch_target_ == adopted.id, "adopted half a state");
-  require(!joined || adopted.work >= state.work, "a state with less work won");
+  require(state.id == 0 || adopted.work >= state.work, "a state with less work won");
   require(adopted.model == model_, "adopted another model");
   state = adopted;
   queue_.at(0)->adopted = adopted.id;
@@ -91,6 +111,7 @@ void Observer::on_finish(const Finish& finish) {
   const Outcome& outcome = finish.outcome;
   const size_t place = finish.concurrent ? 1 : 0;
   if (outcome.error) environment_.say(slot_, outcome.error.text);
+  if (terminated && outcome.error.cause == Cause::terminated) return queue_.pop_front();
   require(place < queue_.size() && (!outcome.error || outcome.model), "an operation failed");
   const bool is_call = queue_[place]->kind == OpKind::call;
   if (outcome.ballot != 0) check_commit(outcome, tries_.at(place), is_call);
@@ -101,8 +122,17 @@ void Observer::on_finish(const Finish& finish) {
   if (outcome.model) {
     environment_.say(slot_, "is told of ", outcome.model->parameters.size(), " parameters");
     require(!is_call, "a call was corrected");
-    require(!joined || outcome.state.work >= state.work, "a model with less work won");
+    // A checkpoint loses nothing by taking on more parameters, and keeps its work.
+    const bool loses = joined || (state.id != 0 && outcome.state.id != 0 &&
+                                  outcome.model->parameters.size() < parameters_);
+    require(!loses || outcome.state.work >= state.work, "a model with less work won");
   } else if (!is_call) {
+    const bool afresh = !joined && founder_ && outcome.state.work == 0 &&
+                        outcome.state.loaded == 0 && outcome.state.revision == 0;
+    require(!afresh || most_work_heard_ == 0,
+            "an island that had heard of trained work started afresh");
+    if (queue_[place]->kind == OpKind::round)
+      waits.push_back(environment_.now() - queue_[place]->at);
     state = outcome.state;
     joined = true;
   }
@@ -134,8 +164,14 @@ void Observer::check_commit(const Outcome& outcome, const Try& tried, bool is_ca
   } else {
     environment_.say(slot_, "round ", outcome.state.round, " of ", islands.size(), " islands");
     require(outcome.state.round == state.round + 1, "a round was skipped or repeated");
+    require(outcome.state.work >= environment_.least_work,
+            "the run stays below a sound copy that it can reach");
   }
   if (!revises && (!is_call || !environment_.conditions.rounds)) {
+    if (outcome.find(island_)->weight > 0) {
+      contributed = environment_.now();
+      ++contributions;
+    }
     full_commits = islands.size() == environment_.living_islands ? full_commits + 1 : 0;
   }
   last_ballot = outcome.ballot;

@@ -4,16 +4,41 @@
 namespace zeroband::simulation {
 namespace {
 
-using Checkpoints = std::vector<std::optional<Checkpoint>>;
+using Checkpoints = std::vector<std::vector<Checkpoint>>;  // By slot.
+
+// Any checkpoint of the slot's may be used, or be damaged, or have only its weights loaded.
+void relaunch(World& world, size_t slot, const Checkpoints& checkpoints) {
+  Dice& dice = world.dice();
+  const std::vector<Checkpoint>& saved = checkpoints[slot];
+  if (saved.empty()) return world.launch(slot);
+  Checkpoint checkpoint = dice.one_in(3) ? saved[dice.below(saved.size())] : saved.back();
+  checkpoint.damaged = dice.one_in(8);
+  checkpoint.weights_only =
+      !checkpoint.damaged && dice.one_in(8) && checkpoint.parameters == kFirstParameters;
+  world.launch(slot, checkpoint);
+}
+
+void save(const Site& site, Checkpoints& checkpoints) {
+  if (site.script && site.script->checkpoint())
+    checkpoints[site.slot].push_back(site.script->checkpoint().value());
+}
+
+void cause_outage(World& world, Checkpoints& checkpoints) {
+  for (size_t slot = 0; slot < world.conditions().islands; ++slot) {
+    if (!world.sites[slot]) continue;
+    save(*world.sites[slot], checkpoints);
+    world.crash(slot, world.dice().one_in(2));
+  }
+}
 
 void strike(World& world, Checkpoints& checkpoints, Time longest_freeze, Time longest_lag) {
   Dice& dice = world.dice();
   const size_t slot = dice.below(world.sites.size());
   if (!world.sites[slot])
-    return world.launch(slot, dice.one_in(2) ? checkpoints[slot] : std::nullopt);
+    return dice.one_in(2) ? relaunch(world, slot, checkpoints) : world.launch(slot);
   Site& site = *world.sites[slot];
-  if (site.script && site.script->checkpoint()) checkpoints[slot] = site.script->checkpoint();
-  switch (dice.below(11)) {
+  save(site, checkpoints);
+  switch (dice.below(16)) {
     case 0:
     case 1:
       return world.crash(slot, dice.one_in(2));
@@ -37,6 +62,20 @@ void strike(World& world, Checkpoints& checkpoints, Time longest_freeze, Time lo
       world.environment.say(slot, "slow");
       if (site.script) site.script->training_until = world.now() + dice.up_to(longest_lag);
       return;
+    case 8:
+      if (site.script) site.terminate();
+      return;
+    case 9:
+      return world.throttle(slot, static_cast<double>(10 << dice.below(8)));
+    case 10:
+      world.environment.say(slot, "has a slow hello");
+      world.environment.hello_times[slot] = dice.up_to(longest_freeze);
+      return;
+    case 11:
+      if (site.script) site.script->blow_up();
+      return;
+    case 12:
+      return dice.one_in(2) ? cause_outage(world, checkpoints) : world.heal();
     default:
       world.environment.say(slot, "network healed");
       return world.heal();
@@ -54,6 +93,9 @@ Conditions random_conditions(Dice& dice, size_t most_islands, bool verbose) {
   conditions.round_timeout = dice.one_in(4) ? Time(3s) : Time(10min);
   conditions.download_time = dice.up_to(1s);
   if (conditions.islands > 2 && dice.one_in(4)) conditions.dial_out_only = {1};
+  if (conditions.standalone && dice.one_in(4)) conditions.dial_out_only = {0, 1};
+  conditions.relays = conditions.dial_out_only.size() > 1 || !dice.one_in(4);
+  conditions.other_run = dice.one_in(8);
   return conditions;
 }
 
@@ -63,15 +105,8 @@ void recover(World& world, const Checkpoints& checkpoints) {
   if (world.environment.seed % 4 != 0) world.environment.last_request = world.now();
   world.heal();
   for (size_t slot = 0; slot < world.sites.size(); ++slot) {
-    if (!world.sites[slot]) world.launch(slot, checkpoints[slot]);
+    if (!world.sites[slot]) relaunch(world, slot, checkpoints);
   }
-}
-
-void slow_down(World& world, Time delay, Time longest_step) {
-  Environment& environment = world.environment;
-  environment.clock.after(delay, environment.clock.spawn(), [&environment, longest_step] {
-    environment.conditions.longest_step = longest_step;
-  });
 }
 
 void survive_faults(uint64_t seed, const Conditions& conditions) {
@@ -83,15 +118,23 @@ void survive_faults(uint64_t seed, const Conditions& conditions) {
     strike(world, checkpoints, 3 * kHeartbeat, 5s);
   }
   recover(world, checkpoints);
-  // An island that was late may enter only with the latest state, which it can never have while
-  // rounds come faster than their updates reach it.
-  if (conditions.round_timeout < 1min) slow_down(world, 5s, 600ms);
   world.converge();
+  if (!conditions.rounds || conditions.gradients || conditions.revisions || seed % 4 != 0) return;
+  damage_is_repaired(world, world.dice().below(conditions.islands), false);
 }
 
 void random_faults(uint64_t seed, bool verbose) {
   Dice dice(~seed);
-  survive_faults(seed, random_conditions(dice, 5, verbose));
+  Conditions conditions = random_conditions(dice, 5, verbose);
+  if (!conditions.gradients && dice.one_in(16)) {  // The period is longer than the round timeout.
+    conditions.policy.fragments = 1;
+    conditions.policy.period_steps = dice.one_in(2) ? 32 : 0;
+    conditions.policy.period_seconds = conditions.policy.period_steps == 0 ? 4 : 0;
+    conditions.step_time = 125ms;
+    conditions.round_timeout = 3s;
+    conditions.deadline = 1min;
+  }
+  survive_faults(seed, conditions);
 }
 
 void random_faults_and_revisions(uint64_t seed, bool verbose) {
@@ -125,7 +168,7 @@ void brief_faults(uint64_t seed, bool verbose) {
   }
   world.run_for(world.dice().up_to(30ms));
   recover(world, checkpoints);
-  slow_down(world, 100ms, 200ms);  // Or the others would hold many rounds while one is waited for.
+
   world.converge(1);
   world.run_for(5ms);  // For the scripts to apply that round.
 }

@@ -33,6 +33,7 @@ void Reference::on_commit(const Outcome& outcome, bool is_call) {
     return;
   }
   ballot.outcome = outcome;
+  note_work(outcome.state);
   for (const Contributor& each : outcome.contributors) {
     require(ballot.parts.contains(each.id), "a contributor never began the ballot");
     const Part& part = ballot.parts[each.id];
@@ -45,6 +46,18 @@ void Reference::on_commit(const Outcome& outcome, bool is_call) {
 
 size_t Reference::contributors_to(Id ballot) const {
   return ballots_.at(ballot).outcome.value().contributors.size();
+}
+
+void Reference::note_work(const StateVersion& state) {
+  most_work_[state.history] = std::max(most_work_[state.history], state.work);
+}
+
+uint64_t Reference::most_work_beside(Id history) const {
+  uint64_t most = 0;
+  for (const auto& [other, work] : most_work_) {
+    if (other != history) most = std::max(most, work);
+  }
+  return most;
 }
 
 void Reference::define(Id id, const State& state) {

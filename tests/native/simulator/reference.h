@@ -30,6 +30,10 @@ class Reference {
   }
   void on_commit(const Outcome& outcome, bool is_call);
   [[nodiscard]] size_t contributors_to(Id ballot) const;
+  // A coordinator has announced this state, though no island may have heard yet.
+  void note_work(const StateVersion& state);
+  // That any other history has ever had.
+  [[nodiscard]] uint64_t most_work_beside(Id history) const;
 
   // A state that a script has made itself, at its start or in a revision.
   void define(Id id, const State& state);
@@ -54,6 +58,7 @@ class Reference {
   bool gradients_;
   std::map<Id, Ballot> ballots_;
   std::map<Id, State> states_;
+  std::map<Id, uint64_t> most_work_;  // By history.
 };
 
 }  // namespace zeroband::simulation

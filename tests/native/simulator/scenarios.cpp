@@ -34,6 +34,19 @@ void choose_training(Conditions& conditions, Dice& dice) {
   policy.overlap = dice.below(2);
 }
 
+Conditions any_training(uint64_t seed) {
+  Dice dice(mix(seed, 1));
+  Conditions conditions{.islands = 2 + dice.below(2)};
+  conditions.min_islands = conditions.islands;
+  choose_training(conditions, dice);
+  return conditions;
+}
+
+Conditions any_diloco(uint64_t seed) {
+  Dice dice(mix(seed, 1));
+  return {.min_islands = 3, .policy = random_policy(dice)};
+}
+
 std::unique_ptr<World> running(uint64_t seed, Conditions conditions, bool verbose) {
   Dice dice(~seed);
   choose_codecs(conditions.policy, dice);
@@ -42,6 +55,40 @@ std::unique_ptr<World> running(uint64_t seed, Conditions conditions, bool verbos
   world->launch_all();
   world->converge();
   return world;
+}
+
+bool has_logged(const Observer& observer, EventKind kind, std::string_view words) {
+  return std::ranges::any_of(observer.events, [&](const auto& event) {
+    return event.first == kind && event.second.find(words) != std::string::npos;
+  });
+}
+
+void damage_is_repaired(World& world, size_t slot, bool resealed) {
+  world.run_until([&] { return world.script(slot).is_between_rounds(); }, "no progress");
+  const Id island = world.sites[slot]->id;
+  const uint64_t adoptions = world.observer(slot).adoptions;
+  world.script(slot).damage(resealed);
+  world.run_until(
+      [&] { return world.sites[slot]->id != island || world.observer(slot).adoptions > adoptions; },
+      "damage goes unnoticed");
+  world.converge(1);
+}
+
+void hold_at(World& world, uint64_t round) {
+  const auto is_held = [&](const Site& site) {
+    return site.script->training_until > world.now() + 1min;
+  };
+  world.run_until(
+      [&] {
+        for (const auto& site : world.sites) {
+          if (!site || !site->script || site->observer.state.round < round || site->observer.busy())
+            continue;
+          site->script->training_until = world.now() + 1h;
+        }
+        return world.all_islands(is_held);
+      },
+      "an island does not reach the round");
+  world.run_for(2 * kHeartbeat);
 }
 
 void finish_with_one_model(World& world) {

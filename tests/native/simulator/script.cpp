@@ -9,6 +9,7 @@ namespace {
 
 constexpr uint64_t kRoundsPerRequest = 8;
 constexpr size_t kCallValues = 5;
+constexpr float kEnormous = 1e5F;
 constexpr float kDecay = 0.125F;  // Keeps the weights of a long run near 1.
 
 }  // namespace
@@ -24,10 +25,19 @@ Script::Script(Site& site, const std::optional<Checkpoint>& checkpoint,
     }
   }
   ask(&Schedule::set_total, conditions.total_steps);
-  if (checkpoint) {
+  if (checkpoint && checkpoint->weights_only) {
+    loaded_ = true;
+    own_.timetable = Timetable(conditions.policy);
+    own_.state.anchor = own_.weights = checkpoint->weights;
+    rebuild(checkpoint->parameters, 0);
+  } else if (checkpoint) {
     own_ = *checkpoint;
     ask(&Schedule::restore, std::optional(own_.schedule));
     site.update([&](IslandProtocol& island) { island.claim_index(own_.index); });
+    if (own_.damaged) {
+      own_.state.anchor.front() = NAN;
+      ask(&Schedule::set_state_id, Id{0});
+    }
   } else {
     own_.timetable = Timetable(conditions.policy);
     rebuild(kFirstParameters, environment_.dice.below(3));  // Some islands start out equal.
@@ -37,7 +47,7 @@ Script::Script(Site& site, const std::optional<Checkpoint>& checkpoint,
 }
 
 void Script::advance() {
-  while (!site_.observer.halted) {
+  while (!site_.observer.halted && !exits()) {
     if (awaited_ != nullptr) {
       provide_snapshots();
       if (!is_over(*awaited_)) return;
@@ -48,6 +58,14 @@ void Script::advance() {
     if (!environment_.conditions.rounds && !site_.observer.started) return;
     act();
   }
+}
+
+bool Script::exits() const {
+  const auto is_done = [](const std::shared_ptr<Work>& work) {
+    return work->wait_for(0ms) == Work::Status::done;
+  };
+  return site_.observer.terminated &&
+         (awaited_ == nullptr || std::ranges::all_of(awaited_->works, is_done));
 }
 
 void Script::act() {
@@ -69,17 +87,27 @@ Values Script::take_step(const Values& weights) {
   own_.index = site_.observer.index;
   own_.step = schedule().global_step();
   if (stage_ == Stage::train) saved_ = own_;
-  rest(1ms + environment_.dice.up_to(environment_.conditions.longest_step));
+  const Conditions& conditions = environment_.conditions;
+  rest(conditions.step_time > 0ms ? conditions.step_time
+                                  : 1ms + environment_.dice.up_to(conditions.longest_step));
+  site_.ranks.front()->plane.set_metrics({.steps = ++steps_});
   const uint64_t seed = mix(site_.id, ++draws_);
   Values gradient(weights.size());
-  for (size_t i = 0; i < weights.size(); ++i) gradient[i] = (kDecay * weights[i]) + noise(seed, i);
+  const float size = std::exchange(blows_up_, false) ? kEnormous : 1;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    gradient[i] =
+        (rate ? rate(parameter_at(i)) : 1) * ((kDecay * weights[i]) + (size * noise(seed, i)));
+  }
   return gradient;
 }
+
+void Script::blow_up() { blows_up_ = environment_.updates_spoilt = true; }
 
 void Script::spoil() { std::ranges::fill(own_.weights, NAN); }
 
 void Script::submit(Pending& pending, std::vector<Request> requests, Part part) {
-  pending = {std::make_shared<Submission>(Submission{requests[0].operation.kind, std::move(part)})};
+  pending = {std::make_shared<Submission>(
+      Submission{requests[0].operation.kind, std::move(part), environment_.now()})};
   site_.observer.on_submit(pending.submission);
   if (&pending == &round_) calls_since_round_ = 0;
   for (size_t index = 0; index < requests.size(); ++index) {
@@ -114,10 +142,13 @@ void Script::join() {
   Offer offer{.model = toy_model(own_.parameters, conditions.policy.fragments),
               .policy = conditions.policy,
               .adaptable = conditions.revisions,
-              .pause_for_joins = conditions.gradients};
+              .pause_for_joins = conditions.gradients,
+              .loaded = loaded_ ? 1U : 0U};
+  if (conditions.gradients && site_.sharding.kind == Sharding::Kind::replicated)
+    offer.twins.resize(site_.ranks.size());
   offer.layout = layout_of(offer.model, site_.sharding);
   const StateVersion version = ask(&Schedule::version);
-  environment_.reference.define(version.id, own_.state);
+  if (version.id != 0) environment_.reference.define(version.id, own_.state);
   locals_.clear();
   for (const auto& rank : site_.ranks) {
     const auto model = std::make_shared<LocalModel>(offer, locals_.size());
@@ -215,6 +246,7 @@ void Script::finish_round() {
     return rebuild(outcome.model->parameters.size(), site_.id);
   }
   carry_out(effect, done);
+  own_.damaged = false;
   if (outcome.state.revising || stage_ == Stage::poll)
     return revise(outcome, stage_ == Stage::join);
   stage_ = Stage::train;
@@ -254,7 +286,8 @@ void Script::rebuild(size_t parameters, uint64_t new_values) {
     each->resize(count);
   }
   own_.parameters = parameters;
-  ask(&Schedule::set_state_id, mix(schedule().version().id, digest(own_.state.anchor, 0)));
+  if (!own_.damaged)
+    ask(&Schedule::set_state_id, mix(schedule().version().id, digest(own_.state.anchor, 0)));
   stage_ = Stage::join;
 }
 

@@ -23,7 +23,9 @@ struct Checkpoint {
   Values sent;  // What the round in flight was given.
   Timetable timetable;
   int32_t index = -1;
-  uint64_t step = 0;  // Of the run.
+  uint64_t step = 0;          // Of the run.
+  bool damaged = false;       // Its checksums show that at the load.
+  bool weights_only = false;  // The script loads them, and knows nothing of their run.
 };
 
 class Script {
@@ -36,6 +38,16 @@ class Script {
   void advance();
   // Makes its weights non-finite.
   void spoil();
+  [[nodiscard]] bool is_between_rounds() const {
+    return stage_ == Stage::train && !round_.submission;
+  }
+  // Makes its next step enormous, but finite.
+  void blow_up();
+  // Changes one value of one rank's outer state. If it is `resealed`, nothing on the island shows
+  // that.
+  virtual void damage(bool /*resealed*/) {}
+  // After SIGTERM: no wait keeps its handler from running.
+  [[nodiscard]] bool exits() const;
 
   [[nodiscard]] const State& state() const { return own_.state; }
   // As of its latest step.
@@ -43,7 +55,8 @@ class Script {
   [[nodiscard]] bool finished() const { return schedules_.front()->finished(); }
   [[nodiscard]] bool has_shared_every_step() const { return own_.timetable.all_sent(); }
 
-  Time training_until{};  // It begins nothing before then.
+  Time training_until{};                        // It begins nothing before then.
+  std::function<float(size_t parameter)> rate;  // If set, a factor for its steps.
 
  protected:
   // One rank's part of the model.
@@ -135,6 +148,9 @@ class Script {
   std::vector<Buffer> call_data_;  // By rank.
   uint64_t calls_since_round_ = 0;
   uint64_t draws_ = 0;
+  uint64_t steps_ = 0;
+  bool loaded_ = false;
+  bool blows_up_ = false;
   bool keeps_steps_ = false;  // The next join offers a revision of the state that it trained on.
   bool had_steps_ = false;
   size_t wanted_ = 0;  // Parameters, after the revision that is under way.

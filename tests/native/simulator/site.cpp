@@ -42,14 +42,21 @@ Site::Site(Environment& shared, ControlNetwork& network, size_t own_slot,
        },
        [this](ConnectionId connection, ConnectionError error) {
          handle([&](Time now) { election_->on_lost(now, connection, error, "closed"); });
-       }});
+       },
+       [this](ConnectionId connection) {
+         handle([&](Time now) { election_->on_heard(now, connection); });
+       },
+       [this] { return election_->followed(); }});
+  environment.relays[slot] = &process;
   const Conditions& conditions = environment.conditions;
   const bool standalone = slot == conditions.islands;
-  ElectionConfig config{
-      .run = "run",
-      .self = {.id = id, .name = name_of(slot), .address = name_of(slot), .standalone = standalone},
-      .holds_seed = slot == (conditions.standalone ? conditions.islands : 0),
-      .heartbeat_timeout = kHeartbeat};
+  ElectionConfig config{.run = "run",
+                        .self = {.id = id,
+                                 .name = name_of(slot) + environment.name_suffixes[slot],
+                                 .address = name_of(slot),
+                                 .standalone = standalone},
+                        .holds_seed = slot == conditions.seed_slot(),
+                        .heartbeat_timeout = kHeartbeat};
   if (standalone) {
     election_.emplace(std::move(config), std::nullopt, environment.now());
   } else {
@@ -65,10 +72,11 @@ void Site::start_island(ElectionConfig config) {
                   static_cast<int>(sharding.kind));
   // Like a user who lists a second address, in case the first machine never returns.
   config.seeds = {"seed", name_of(conditions.islands - 1)};
+  if (conditions.other_run) config.seeds.push_back(name_of(conditions.other_run_slot()));
   const std::vector addresses(sharding.ranks, name_of(slot));
   const Profile profile{
       .id = id,
-      .name = name_of(slot),
+      .name = config.self.name,
       .addresses = addresses,
       .min_islands = conditions.min_islands,
       .heartbeat_timeout_ms = static_cast<uint32_t>(kHeartbeat.count()),
@@ -99,8 +107,11 @@ void Site::tick_rank(Rank& rank) {
   try {
     rank.plane.tick(environment.now());
   } catch (const PeerError& error) {
-    if (!std::string_view(error.what()).starts_with("gave up")) throw;
-    update([&](IslandProtocol& island) { island.halt({error.what(), Cause::timed_out}); });
+    const bool too_slow = std::string_view(error.what()).starts_with("this island cannot catch up");
+    if (!too_slow && !std::string_view(error.what()).starts_with("gave up")) throw;
+    update([&](IslandProtocol& island) {
+      island.halt({error.what(), too_slow ? Cause::too_slow : Cause::timed_out});
+    });
   }
 }
 
@@ -136,7 +147,22 @@ void Site::say_goodbye() {
   handle([&](Time now) { election_->leave(now); });
 }
 
+void Site::terminate() {
+  if (observer.terminated) return;
+  environment.say(slot, "is sent SIGTERM");
+  observer.terminated = environment.now();
+  for (uint32_t rank = 0; rank < ranks.size(); ++rank) tell_rank_zero(rank, Terminating());
+}
+
+bool Site::has_frozen_rank() const {
+  return frozen() || std::ranges::any_of(ranks, [&](const auto& rank) {
+           return environment.clock.frozen(rank->process);
+         });
+}
+
 void Site::kill(bool power_cut) {
+  environment.relays.erase(slot);
+  process.killed = !power_cut;
   network_.remove(slot, power_cut);
   process.alive = false;
   for (const auto& rank : ranks) {

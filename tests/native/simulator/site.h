@@ -18,9 +18,11 @@ class Site {
   void update(const std::function<void(IslandProtocol&)>& change);
   void say_goodbye();
   void kill(bool power_cut);
+  void terminate();
   // All of its processes, or one rank's.
   void freeze(Time duration, std::optional<size_t> rank = std::nullopt);
   [[nodiscard]] bool frozen() const { return environment.clock.frozen(process); }
+  [[nodiscard]] bool has_frozen_rank() const;
 
   Environment& environment;
   const size_t slot;

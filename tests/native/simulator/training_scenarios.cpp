@@ -6,19 +6,6 @@
 namespace zeroband::simulation {
 namespace {
 
-Conditions any_training(uint64_t seed) {
-  Dice dice(mix(seed, 1));
-  Conditions conditions{.islands = 2 + dice.below(2)};
-  conditions.min_islands = conditions.islands;
-  choose_training(conditions, dice);
-  return conditions;
-}
-
-Conditions any_diloco(uint64_t seed) {
-  Dice dice(mix(seed, 1));
-  return {.min_islands = 3, .policy = random_policy(dice)};
-}
-
 // Wherever in a period the total falls, closing rounds share every step of every fragment.
 void any_schedule_ends_with_one_model(uint64_t seed, bool verbose) {
   Conditions conditions = any_diloco(seed);

@@ -6,18 +6,63 @@ World::World(uint64_t seed, Conditions conditions)
     : environment(seed, std::move(conditions)),
       network(environment),
       sites(environment.conditions.islands + (environment.conditions.standalone ? 1 : 0)),
-      launcher_(environment.clock.spawn()) {
-  restart_halted();
+      launcher_(environment.clock.spawn()),
+      watchdog_(environment),
+      state_seen_(now()) {
+  if (environment.conditions.other_run) start_other_run();
+  tick();
 }
 
-// As torchrun would.
-void World::restart_halted() {
-  environment.clock.after(kTick, launcher_, [this] { restart_halted(); });
-  for (size_t slot = 0; slot < sites.size(); ++slot) {
-    if (!sites[slot] || !sites[slot]->observer.halted) continue;
-    crash(slot);
-    launch(slot);
+void World::tick() {
+  environment.clock.after(kTick, launcher_, [this] { tick(); });
+  watchdog_.check(sites);
+  restart_stopped();
+  if (restarts) restart_those_without_state();
+}
+
+// As torchrun would, or a user who follows the error's advice.
+void World::restart_stopped() {
+  for (size_t slot = 0; slot < conditions().islands; ++slot) {
+    if (!sites[slot]) continue;
+    if (script(slot).exits() && !sites[slot]->frozen()) {
+      const std::optional<Checkpoint> saved = script(slot).checkpoint();
+      leave(slot);
+      if (restarts) launch(slot, saved);
+    } else if (restarts && observer(slot).halted) {
+      if (observer(slot).halted.cause == Cause::too_slow) environment.name_suffixes[slot] += '+';
+      crash(slot);
+      launch(slot);
+    }
   }
+}
+
+// A user with no checkpoint to give them restarts them all.
+void World::restart_those_without_state() {
+  std::vector<size_t> slots;
+  for (const auto& site : sites) {
+    if (site && site->observer.blocked.cause == Cause::state_lost) slots.push_back(site->slot);
+  }
+  if (slots.empty()) state_seen_ = now();
+  if (now() - state_seen_ < 2s) return;
+  state_seen_ = now();
+  for (const size_t slot : slots) crash(slot);
+  for (const size_t slot : slots) launch(slot);
+}
+
+void World::start_other_run() {
+  const size_t slot = conditions().other_run_slot();
+  other_run_.emplace(ElectionConfig{.run = "another",
+                                    .self = {.id = 1, .address = name_of(slot), .standalone = true},
+                                    .holds_seed = true,
+                                    .heartbeat_timeout = kHeartbeat},
+                     std::nullopt, now());
+  const auto on_message = [this, slot](ConnectionId connection, Message message) {
+    other_run_->on_message(now(), connection, std::move(message));
+    for (const Action& action : other_run_->take_actions()) network.act(slot, action);
+  };
+  network.listen(slot, launcher_,
+                 {on_message, [](ConnectionId, ConnectionError) {}, [](ConnectionId) {},
+                  [] { return std::string(); }});
 }
 
 void World::launch(size_t slot, const std::optional<Checkpoint>& checkpoint) {
@@ -53,6 +98,23 @@ void World::split(const std::set<size_t>& side) {
   }
 }
 
+void World::throttle(size_t a, size_t b, double bytes_per_second) {
+  environment.speeds[{a, b}] = environment.speeds[{b, a}] = bytes_per_second;
+}
+
+void World::throttle(size_t slot, double bytes_per_second) {
+  environment.say(slot, "has a link of ", bytes_per_second, " bytes a second");
+  for (size_t other = 0; other < sites.size(); ++other) {
+    if (other != slot) throttle(slot, other, bytes_per_second);
+  }
+}
+
+void World::heal() {
+  environment.blocked.clear();
+  environment.speeds.clear();
+  environment.hello_times.clear();
+}
+
 void World::run_for(Time duration) {
   for (const Time end = now() + duration; now() < end;) environment.clock.advance(end);
 }
@@ -69,7 +131,7 @@ void World::converge(uint64_t wanted) {
   }
   const auto converged = [&](const Site& site) { return site.observer.full_commits >= wanted; };
   run_until([&] { return all_islands(converged); },
-            "the islands do not become one run that makes progress");
+            "the islands do not become one run that makes progress", conditions().deadline + 10s);
 }
 
 }  // namespace zeroband::simulation

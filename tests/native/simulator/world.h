@@ -1,11 +1,12 @@
 // A simulated run, as a scenario drives it.
 //
 // Everything between the script and the sockets is the real code: schedule, data plane, all-reduce,
-// state transfer and membership. What checks it is in three files: reference.h for values,
-// timetable.h for the schedule, and observer.h for commits and adoptions.
+// state transfer and membership. What checks it is in four files: reference.h for values,
+// timetable.h for the schedule, observer.h for commits and adoptions, and watchdog.h for deadlines.
 #pragma once
 
 #include "site.h"
+#include "watchdog.h"
 
 namespace zeroband::simulation {
 
@@ -19,7 +20,10 @@ class World {
   void leave(size_t slot);
   void block(size_t from, size_t to) { environment.blocked.emplace(from, to); }
   void split(const std::set<size_t>& side);
-  void heal() { environment.blocked.clear(); }
+  // Limits each connection between the two, or of the one.
+  void throttle(size_t a, size_t b, double bytes_per_second);
+  void throttle(size_t slot, double bytes_per_second);
+  void heal();
 
   void run_for(Time duration);
   // `done` is asked after every task.
@@ -42,11 +46,18 @@ class World {
   Environment environment;
   ControlNetwork network;
   std::vector<std::unique_ptr<Site>> sites;  // By slot.
+  bool restarts = true;                      // Islands that stop are launched again.
 
  private:
-  void restart_halted();
+  void tick();
+  void restart_stopped();
+  void restart_those_without_state();
+  void start_other_run();
 
   Process& launcher_;
+  Watchdog watchdog_;
+  Time state_seen_;  // When no island last waited for a lost state.
+  std::optional<Election> other_run_;
 };
 
 }  // namespace zeroband::simulation

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from zeroband_ext._config import settings as _settings
 from zeroband_ext._config.log import log, printable
+from zeroband_ext._model import loads
 from zeroband_ext._session import process_state
 from zeroband_ext._torch.patching import Function
 from zeroband_ext.dropin.folders import claims
@@ -143,4 +144,5 @@ def read_data(original: Function, reader: Any, *args: Any, **kwargs: Any) -> Any
                 f"zeroband: the checkpoint in {reader.path} was overwritten during the load; "
                 "load again"
             )
+    loads.note_model()  # It may have filled the model's own tensors.
     return result
