@@ -11,6 +11,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 from benchmarks import (
     all_reduce,
     chaos,
+    detours,
     harness,
     hooks,
     kernels,
@@ -27,6 +28,8 @@ BENCHMARKS = {
     "hooks": hooks.measure,
     "loopback": all_reduce.measure_loopback,
     "wan": all_reduce.measure_wan,
+    "relay": detours.measure_relay,
+    "resets": detours.measure_resets,
     "training": training.measure,
     "memory": memory.measure,
     "scale": scale.measure,

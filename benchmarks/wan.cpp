@@ -7,7 +7,9 @@
 //   narrow A B BYTES       packets from A to B that are longer than this are dropped
 //   firewall N             N accepts no connections, except at mapped ports
 //   map N OUTER INNER      connections to N's port OUTER reach INNER
-//   tap FILE               every packet is also written there
+//   reset N                the next connection on which N sends data is reset, as by a firewall
+//   reset_all N            so are all that N has now. Both are for IPv4 and ports that are not
+//   mapped tap FILE               every packet is also written there
 #include <fcntl.h>
 #include <linux/if.h>
 #include <linux/if_tun.h>
@@ -17,6 +19,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <fstream>
 #include <iostream>
@@ -24,6 +27,7 @@
 #include <random>
 #include <sstream>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -34,6 +38,10 @@ using Seconds = std::chrono::duration<double>;
 constexpr size_t kIp = 10;  // A virtio header comes first; it has the segment size at 4.
 constexpr size_t kMaxPacketBytes = kIp + 65536;
 constexpr Seconds kLongestQueue{0.1};
+constexpr size_t kLeastDataBytes = 1400;
+
+using Endpoint = std::pair<int, size_t>;  // A host and a port.
+using Flow = std::pair<Endpoint, Endpoint>;
 
 double now() { return Seconds(Clock::now().time_since_epoch()).count(); }
 
@@ -49,6 +57,7 @@ struct Packet {
   bool arrived = false;  // It has passed the receiver's link too.
 
   [[nodiscard]] bool v4() const { return bytes[kIp] >> 4U == 4; }
+  [[nodiscard]] int source() const { return bytes[kIp + (v4() ? 15 : 23)]; }
   [[nodiscard]] int destination() const { return bytes[kIp + (v4() ? 19 : 39)]; }
   [[nodiscard]] bool tcp() const { return bytes[kIp + (v4() ? 9 : 6)] == 6; }
   [[nodiscard]] size_t tcp_at() const { return kIp + (v4() ? 20 : 40); }
@@ -62,9 +71,30 @@ struct Packet {
     const size_t each = bytes[4] + (bytes[5] * size_t{256});
     return each == 0 ? 1 : std::max<size_t>(1, size / each);
   }
+  [[nodiscard]] bool resets() const { return (bytes[tcp_at() + 13] & 0x04U) != 0; }
+  [[nodiscard]] Flow flow() const {
+    const Endpoint from{source(), word(tcp_at())};
+    const Endpoint onto{destination(), word(tcp_at() + 2)};
+    return std::minmax(from, onto);
+  }
+  void lose_last_segment() { cut_to(size - (size / segments())); }
+  void make_reset() {
+    std::fill_n(&bytes[1], 5, 0);  // It is one segment.
+    set_word(tcp_at() + 12, 0x5004);
+    cut_to(tcp_at() + 20);
+  }
+  // Swaps the addresses, the ports, and the sequence number with the acknowledgement's.
+  void turn_round() {
+    const std::array<std::pair<size_t, size_t>, 3> fields{
+        {{kIp + 12, 4}, {tcp_at(), 2}, {tcp_at() + 4, 4}}};
+    for (const auto& [at, length] : fields) {
+      std::swap_ranges(&bytes[at], &bytes[at + length], &bytes[at + length]);
+    }
+    to = destination();
+  }
   // The TCP checksum is offloaded, and so is never looked at.
-  void lose_last_segment() {
-    size -= size / segments();
+  void cut_to(size_t new_size) {
+    size = new_size;
     set_word(kIp + 2, size - kIp);
     set_word(kIp + 10, 0);
     size_t sum = 0;
@@ -81,6 +111,7 @@ struct Host {
   double up_until = 0;
   double down_until = 0;
   bool firewall = false;
+  bool reset_due = false;
   std::map<size_t, size_t> inner_ports;
   std::map<int, size_t> longest_to;
 
@@ -139,6 +170,12 @@ class Internet {
       host.delay /= 1e6;
     if (verb == "narrow" && words >> number) words >> host.longest_to[number];
     if (verb == "firewall") host.firewall = true;
+    if (verb == "reset") host.reset_due = true;
+    if (verb == "reset_all") {
+      for (auto& [flow, broken] : flows_) {
+        broken = broken || flow.first.first == number || flow.second.first == number;
+      }
+    }
     if (verb == "map" && words >> number) words >> host.inner_ports[number];
     if (!words) throw std::invalid_argument("a bad command: " + words.str());
   }
@@ -168,6 +205,19 @@ class Internet {
     return true;
   }
 
+  // Each packet of a broken connection becomes a reset, and its sender is answered with another.
+  void reset_if_broken(Packet& packet, Host& from) {
+    if (!packet.v4() || !packet.tcp() || packet.resets()) return;
+    bool& broken = flows_[packet.flow()];
+    if (packet.opens()) broken = false;
+    if (packet.size > kLeastDataBytes && !broken) broken = std::exchange(from.reset_due, false);
+    if (!broken) return;
+    packet.make_reset();
+    Packet answer = packet;
+    answer.turn_round();
+    flying_.emplace(now() + from.delay, std::move(answer));
+  }
+
   void take_from(Host& from) {
     for (int batch = 0; batch < 64; ++batch) {
       if (spare_.empty()) spare_.emplace_back();
@@ -178,6 +228,7 @@ class Internet {
       packet.to = packet.destination();
       packet.arrived = false;
       if (tap_.is_open()) tap_.write(reinterpret_cast<char*>(packet.bytes.data()), size).flush();
+      reset_if_broken(packet, from);
       if (!passes(packet, from)) continue;
       from.up_until = std::max(from.up_until, now()) + from.seconds_for(packet);
       flying_.emplace(from.up_until + from.delay, std::move(packet));
@@ -204,6 +255,7 @@ class Internet {
   }
 
   std::map<int, Host> hosts_;
+  std::map<Flow, bool> flows_;  // Whether each is broken.
   std::multimap<double, Packet> flying_;
   std::vector<Packet> spare_;
   std::mt19937 dice_{std::random_device()()};

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import shutil
 import subprocess
@@ -31,10 +32,11 @@ def enter(namespace: str) -> None:
             raise OSError(ctypes.get_errno(), f"cannot enter {namespace}")
 
 
-def _ip(words: str) -> None:
+def _ip(words: str) -> str:
     done = subprocess.run(["ip", *words.split()], capture_output=True, text=True)
     if done.returncode != 0:
         raise UnavailableError(f"`ip {words}` failed: {done.stderr.strip()}")
+    return done.stdout
 
 
 def _build() -> None:
@@ -82,6 +84,10 @@ class Wan(contextlib.AbstractContextManager["Wan"]):
     def link(self, number: int, megabits: float, round_trip: float = 0, loss: float = 0) -> None:
         self._configure("link", number, megabits * 1e6, round_trip / 2 * 1e6, loss)
 
+    def limit_packets(self, number: int, longest: int) -> None:
+        """For later connections. On a slow link one packet of 64 KB would be a silence."""
+        _ip(f"-n {self.host(number)} link set eth0 gso_max_size {longest}")
+
     def firewall(self, number: int, mapped: dict[int, int] | None = None) -> None:
         """The host only dials out, except that each outer port leads to its inner one."""
         self._configure("firewall", number)
@@ -95,6 +101,15 @@ class Wan(contextlib.AbstractContextManager["Wan"]):
 
     def heal(self) -> None:
         self.split([*self._names], [*self._names], ANY_SIZE)
+
+    def reset(self, number: int, everything: bool = False) -> None:
+        """Resets the next connection on which the host sends data, or all that it has now."""
+        self._configure("reset_all" if everything else "reset", number)
+
+    def bytes_sent(self, number: int) -> int:
+        """By the host so far, headers included."""
+        [device] = json.loads(_ip(f"-n {self.host(number)} -json -stats link show eth0"))
+        return int(device["stats64"]["tx"]["bytes"])
 
     def tap(self, path: Path) -> None:
         self._tell("tap", path)
