@@ -6,6 +6,7 @@ import random
 import resource
 import signal
 import socket
+import time
 
 import psutil
 import pytest
@@ -14,7 +15,7 @@ from tests.support import connect_proxy, layouts, proxy, sites
 from tests.support.cluster import RankError, eventually, together
 from tests.support.script import Script
 from tests.support.sites import ADDRESS, TOKEN, Sites, routes, run_command, train, until_together
-from tests.support.story import BALLAST, check
+from tests.support.story import BALLAST, HEARTBEAT, check
 from zeroband_ext import _core
 from zeroband_ext._session import http_proxy, process_state
 from zeroband_ext.cli.survey import Surveyor
@@ -129,6 +130,12 @@ def test_a_cut_between_two_islands_is_bridged_by_the_third(site, network):
 
     network.split([2], [3])
     await_routes(ac="direct", bc="relay")
+    # After a pause of the whole machine, the islands must find their coordinator anew.
+    for island in islands:
+        island.signal(signal.SIGSTOP)
+    time.sleep(0.6 * HEARTBEAT)
+    for island in islands:
+        island.signal(signal.SIGCONT)
     together(islands, Script.rounds)
     network.heal()
     await_routes(ac="direct", bc="direct")

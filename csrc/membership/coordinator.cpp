@@ -80,6 +80,7 @@ void Coordinator::on_gone(Time now, ConnectionId connection, EventKind kind,
 }
 
 void Coordinator::on_pause(Time now, ConnectionId own, Time hold) {
+  self_.accepts = info().accepts;  // It still does, though its roster is about to be emptied.
   connections_.reset(now, own, hold);
   settled_ = false;
 }

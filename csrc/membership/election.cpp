@@ -50,6 +50,7 @@ void Election::on_message(Time now, ConnectionId connection, Message message) {
   set_time(now);
   if (upstream_ && connection == upstream_->connection) {
     upstream_->heard = now;
+    upstream_->reached = true;
     from_coordinator(std::move(message));
   } else if (const auto address = end_probe(connection)) {
     send(connection, std::nullopt);
@@ -91,7 +92,12 @@ void Election::on_heard(Time now, ConnectionId connection) {
 void Election::tick(Time now) {
   if (left_) return;
   set_time(now);
-  if (upstream_ && now - upstream_->heard > config_.heartbeat_timeout) lose_upstream(true);
+  if (upstream_) {
+    // A redirect may name an address that cannot be dialled from here. The coordinator there waits
+    // one timeout for this island, so most of that must be left for finding a relay.
+    const bool untried = upstream_->redirects > 0 && !upstream_->reached;
+    if (now - upstream_->heard > config_.heartbeat_timeout / (untried ? 4 : 1)) lose_upstream(true);
+  }
   note_hang_ups();
   if (coordinator_) coordinator_->tick(now);
   if (island_ && present_) island_->tick(now);

@@ -60,7 +60,7 @@ class Election {
   [[nodiscard]] const IslandProtocol& island() const { return *island_; }
   // The address at which it has reached another process's coordinator; empty if it has not.
   [[nodiscard]] std::string followed() const {
-    return upstream_ && upstream_->coordinator != 0 ? upstream_->address : "";
+    return upstream_ && upstream_->reached ? upstream_->address : "";
   }
   [[nodiscard]] bool hosting() const { return coordinator_ != nullptr; }
   [[nodiscard]] bool vacant() const { return !coordinator_ || coordinator_->info().islands == 0; }
@@ -75,6 +75,8 @@ class Election {
     Time heard;
     int redirects;  // That led here without a view in between.
     Id coordinator = 0;
+    // A coordinator has spoken. A new one has no view until all have come, some through relays.
+    bool reached = false;
     bool spans_a_pause = false;  // What arrives on it may be old.
   };
 

@@ -15,6 +15,38 @@ void an_island_bridges_two_others(uint64_t seed, bool verbose) {
   world->converge(10);
 }
 
+// The role may go to either end of the cut, and the other end must find it through a third island
+// before it is given up.
+void the_coordinator_moves_across_a_cut(uint64_t seed, bool verbose) {
+  enum Cause : uint8_t { host_dies, host_leaves, host_pauses, all_pause };
+  const auto cause = static_cast<Cause>(seed % 4);
+  Conditions conditions{.islands = 4, .min_islands = 4, .frames_per_break = 0};
+  conditions.longest_delay = 5ms;
+  const auto world = running(seed, conditions, verbose);
+  world->restarts = false;
+  const size_t end = 1 + (seed % 3);
+  const size_t other_end = 1 + (end % 3);
+  world->block(end, other_end);
+  world->block(other_end, end);
+  world->run_for(2 * kHeartbeat);
+  world->converge();
+  const auto adoptions = [&] {
+    return world->observer(1).adoptions + world->observer(2).adoptions +
+           world->observer(3).adoptions;
+  };
+  const uint64_t before = adoptions();
+  if (cause == host_dies) world->crash(0);
+  if (cause == host_leaves) world->leave(0);
+  for (size_t slot = 0; slot < 4; ++slot) {
+    if (cause == all_pause || (cause == host_pauses && slot == 0)) {
+      world->sites[slot]->freeze(kHeartbeat / 2 + kTick);
+    }
+  }
+  world->run_for(2 * kHeartbeat);
+  world->converge();
+  require(adoptions() == before, "an island that could be reached lost its steps");
+}
+
 // Their relays are a standalone coordinator and an island. One dies, and later comes back.
 void two_islands_can_only_dial_out(uint64_t seed, bool verbose) {
   Conditions conditions = any_training(seed);
@@ -58,6 +90,7 @@ void another_run_is_at_one_of_the_addresses(uint64_t seed, bool verbose) {
 
 std::vector<Scenario> route_scenarios() {
   return {{"an_island_bridges_two_others", an_island_bridges_two_others},
+          {"the_coordinator_moves_across_a_cut", the_coordinator_moves_across_a_cut},
           {"two_islands_can_only_dial_out", two_islands_can_only_dial_out},
           {"the_coordinator_dies_with_an_island_that_dials_out",
            the_coordinator_dies_with_an_island_that_dials_out},
