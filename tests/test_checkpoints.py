@@ -54,9 +54,12 @@ EXACT = {
     "ddp-mode": (layouts.fsdp2, 2, Distributed(), {}, {"mode": "ddp"}),
     "dpu-mode": (layouts.fsdp2, 2, Distributed(), {}, {"mode": "dpu"}),
 }
+QUICK = ["ddp", "zero", "bf16", "sgd", "flattened-sgd", "fsdp1", "in-flight", "in-flight-bf16"]
 
 
-@pytest.mark.parametrize("case", EXACT)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=() if case in QUICK else pytest.mark.heavy) for case in EXACT]
+)
 def test_a_resume_in_the_middle_of_a_round_is_exact(cluster, case):
     layout, ranks, method, build, settings = EXACT[case]
     build = {"inner": toy.adam, **build}
@@ -106,6 +109,7 @@ def saved_run(cluster, steps, method=None, layout=layouts.plain, ranks=1):
     return islands
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("layout", "ranks"), [(layouts.ddp, 2), (layouts.fsdp_tp, 4), (layouts.fsdp1_mesh, 2)]
 )
@@ -158,6 +162,7 @@ def test_a_checkpoint_of_another_history_with_less_work_is_refused(cluster):
         a.do(Script.step)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("method", "layout"),
     [(Pickled(), layouts.ddp), (Distributed(), layouts.fsdp2), (FLATTENED, layouts.fsdp2)],

@@ -25,6 +25,7 @@ def site(cluster, network):
     return Sites(cluster, network)
 
 
+@pytest.mark.waiting
 @pytest.mark.parametrize("route", ["direct", "relayed"])
 def test_resets_cost_their_unacknowledged_chunks_and_not_the_round(site, cluster, network, route):
     ballast = 3_000_000
@@ -53,6 +54,7 @@ def test_resets_cost_their_unacknowledged_chunks_and_not_the_round(site, cluster
     assert not any(each.warnings or "lost" in each.log for each in islands)
 
 
+@pytest.mark.waiting
 def test_an_owner_is_sent_only_so_much_while_an_island_is_slow(cluster):
     """An island may be 64 MiB ahead, however many ranks it has. Here it has 80 for each owner."""
 

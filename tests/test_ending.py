@@ -22,6 +22,7 @@ def to_the_end(script, seconds=0, total=TOTAL):
     return script.weights(), status.finished, status.global_step
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("settings", MODES)
 def test_an_island_that_restarts_from_its_checkpoint_ends_with_the_others(cluster, settings):
     def until_joined(script):

@@ -88,6 +88,7 @@ def test_an_island_is_lost_between_its_vote_and_the_commit(cluster, fault):
     assert check([a, b])[1:] in (["abc", "ab"], ["ab", "ab"])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("rank", [0, 1])
 def test_one_rank_takes_its_island_with_it(cluster, rank, fault):

@@ -87,6 +87,7 @@ def path(cluster):
     return cluster.folder / "out" / "shared"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("named", [True, False])
 def test_islands_that_save_to_one_folder_never_mix(cluster, path, named):
     def start():
@@ -289,6 +290,7 @@ def _put_and_die(script, path, operation):
     dcp.save(state_of(script.name, 1), checkpoint_id=path, no_dist=True)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("victim", ["a", "b"], ids=["root", "subfolder"])
 def test_a_crash_at_any_point_of_a_save(cluster, path, victim):
     islands = dict(zip("ab", joined(cluster), strict=True))

@@ -26,6 +26,7 @@ def check(islands, mode, steps, inner=toy.adam):
     toy.assert_close(weights[0], reference.data_parallel(steps, inner, mode == "dpu"))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("layout", "ranks", "inner"),
     [
@@ -98,6 +99,7 @@ def test_survivors_go_on(cluster, mode):
     check([b, c], mode, ["abc"] * 3 + ["bc"] * 3)
 
 
+@pytest.mark.heavy
 def test_a_joiner_gets_the_weights_and_the_inner_state(cluster, mode):
     def until(script, number):
         while script.status().round < number:

@@ -91,6 +91,7 @@ def test_island_size_cuts_a_job_of_several_nodes(cluster, network, size, hosts):
     reference.assert_diloco(weights[0], ["ab"] * 2)
 
 
+@pytest.mark.waiting
 def test_an_island_on_a_slow_uplink_is_relieved_of_summing(site, network):
     """An island sends its own values once, and once more for each part that it sums."""
     ballast = 800_000
@@ -204,6 +205,7 @@ def test_a_split_of_two_and_two_heals_and_most_work_wins(site, network):
     assert "fallen out of step" in a.log and "fallen out of step" in b.log
 
 
+@pytest.mark.waiting
 def test_a_download_slower_than_three_rounds_survives_its_donor(site, network):
     a, b = islands = [site("a", 1), site("b", 2)]
     together(islands, Script.join, ballast=BALLAST)

@@ -23,7 +23,7 @@ class Block(nn.Module):
 
 
 @functools.cache
-def _patterns(count):
+def patterns(count):
     generator = torch.Generator().manual_seed(count)
     return torch.randint(-3, 4, (WIDTH, count), generator=generator, dtype=torch.float32)
 
@@ -42,7 +42,7 @@ class _MoveBallast(torch.autograd.Function):
     def forward(context, output, ballast, x):
         signs = x.detach().float().sign().flatten(0, -2).cpu()
         mixture = signs.sum(0) * (2 * ROWS / len(signs))
-        context.gradient = ((mixture @ _patterns(len(ballast)) + 1) / 4).to(ballast)
+        context.gradient = ((mixture @ patterns(len(ballast)) + 1) / 4).to(ballast)
         return output.clone()
 
     @staticmethod
