@@ -8,8 +8,8 @@
 //   firewall N             N accepts no connections, except at mapped ports
 //   map N OUTER INNER      connections to N's port OUTER reach INNER
 //   reset N                the next connection on which N sends data is reset, as by a firewall
-//   reset_all N            so are all that N has now. Both are for IPv4 and ports that are not
-//   mapped tap FILE               every packet is also written there
+//   reset_all N            so are all that N has now; both only for IPv4 and unmapped ports
+//   tap FILE               every packet is also written there
 #include <fcntl.h>
 #include <linux/if.h>
 #include <linux/if_tun.h>

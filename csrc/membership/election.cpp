@@ -10,8 +10,6 @@ namespace {
 constexpr int kMaxRedirects = 3;
 constexpr Time kWaitForDirectContact{1000};
 
-bool was_dialled(ConnectionId connection) { return connection % 2 != 0; }
-
 // Size comes before name, so that a returning island does not take the role from a running run.
 bool prevails(const CoordinatorInfo& a, const CoordinatorInfo& b) {
   return std::tie(a.standalone, a.accepts, a.islands, b.name, a.id) >

@@ -31,9 +31,12 @@ struct Dial {
 
 using Action = std::variant<Dial, Send>;
 
+// An election gives odd ids to the connections that it dials. Its caller gives even ones, from 2,
+// to those that it accepts.
+constexpr bool was_dialled(ConnectionId connection) { return connection % 2 != 0; }
+
 class Election {
  public:
-  // Connections that it dials get odd ids. The caller gives even ones, from 2, to those it accepts.
   Election(ElectionConfig config, std::optional<IslandProtocol> island, Time now);
 
   void on_message(Time now, ConnectionId connection, Message message);

@@ -54,8 +54,7 @@ MessageConnection::Handlers ControlDriver::handlers_for(ConnectionId id) {
         auto message = parse<Message>(text);
         if (!message) return;
         restore(*message, entry.note_heard);
-        // Dialled connections have odd ids.
-        entry.spoke = entry.spoke || id % 2 == 1 || std::holds_alternative<Hello>(*message);
+        entry.spoke = entry.spoke || was_dialled(id) || std::holds_alternative<Hello>(*message);
         if (entry.spoke) entry.deadline = clock_now() + kLongestSilence;
         election_.on_message(clock_now(), id, std::move(*message));
         flush();
@@ -66,13 +65,15 @@ MessageConnection::Handlers ControlDriver::handlers_for(ConnectionId id) {
 void ControlDriver::accept(const Opened& opened) {
   if (opened.greeting.to_rank != 0 || Lifeline::is_meant_by(opened.greeting)) {
     const auto earlier = std::ranges::find_if(connections_, [&](const auto& entry) {
-      return entry.first % 2 == 0 && opened.greeting.resumption_id() != 0 &&
+      return !was_dialled(entry.first) && opened.greeting.resumption_id() != 0 &&
              entry.second.connection.value().resumption_id() == opened.greeting.resumption_id();
     });
     if (earlier != connections_.end()) earlier->second.connection.value().accept(opened);
     return;
   }
-  const auto silent = [](const auto& entry) { return entry.first % 2 == 0 && !entry.second.spoke; };
+  const auto silent = [](const auto& entry) {
+    return !was_dialled(entry.first) && !entry.second.spoke;
+  };
   if (std::cmp_greater_equal(std::ranges::count_if(connections_, silent), kMaxSilentPeers)) {
     connections_.erase(std::ranges::find_if(connections_, silent));
   }
@@ -145,7 +146,7 @@ void ControlDriver::tick() {
   std::vector<ConnectionId> overdue;
   for (auto& [id, entry] : connections_) {
     note_life(id, entry);
-    if (id % 2 == 1 && entry.spoke && !entry.closing) {
+    if (was_dialled(id) && entry.spoke && !entry.closing) {
       entry.connection.value().hold_lifeline();
       // Some firewalls reset only the end that sends, and the dialler must know in time to resume.
       entry.connection.value().keep_alive(kPingGap);

@@ -40,8 +40,8 @@ Message ask(const Network& network, const std::string& address, const Message& q
 
 RunStatus request_status(const Network& network, std::string address, const std::string& run,
                          Time timeout) {
-  std::string
-      member;  // That has redirected here, and can relay if the coordinator is out of reach.
+  // The island that has redirected here. It can relay if the coordinator is out of reach.
+  std::string member;
   for (int hop = 0; hop <= kMaxRedirects && !address.empty(); ++hop) {
     Message answer = ask(network, address, StatusRequest{run}, timeout);
     if (std::holds_alternative<Refusal>(answer) && !member.empty()) {

@@ -200,9 +200,12 @@ void TcpLink::note_silence(const Stripe& stripe) {
   if (!stripe.relayed() && key_.island != context_.island) context_.shunned_at[key_.island] = now;
 }
 
+bool TcpLink::has_frames_for(const Stripe& stripe) const {
+  return stripe.up() && queue_.size() + to_resend_.size() > stripe.least_backlog;
+}
+
 std::optional<Frame> TcpLink::next_frame(Stripe& stripe) {
-  if (!stripe.up() || queue_.size() + to_resend_.size() <= stripe.least_backlog)
-    return std::nullopt;
+  if (!has_frames_for(stripe)) return std::nullopt;
   std::optional<Frame> frame;
   if (!to_resend_.empty()) {
     frame = std::move(to_resend_.extract(to_resend_.begin()).mapped());
@@ -266,9 +269,7 @@ void TcpLink::send(LazyFrame frame) {
 
 void TcpLink::wake() {
   for (const Stripe& stripe : stripes_) {
-    if (stripe.up() && queue_.size() + to_resend_.size() > stripe.least_backlog) {
-      stripe.connection->wake();
-    }
+    if (has_frames_for(stripe)) stripe.connection->wake();
   }
 }
 
@@ -339,14 +340,13 @@ uint64_t TcpLink::measure(bool busy) {
       if (stripe.connection->socket().peer_is_loopback()) continue;
       const TcpMetrics metrics = stripe.connection->socket().metrics();
       total = std::max(stripe.delivered, metrics.bytes_delivered);
-      measured.push_back(&stripe);
       windows.push_back(static_cast<double>(metrics.window));
       round_trip = metrics.round_trip;
     } else {
       if (measured.empty()) round_trip = stripe.round_trip;
-      measured.push_back(&stripe);
       windows.push_back(kUnseenWindowBytes);
     }
+    measured.push_back(&stripe);
     delivered += total - std::exchange(stripe.delivered, total);
   }
   const auto backlogs = least_backlogs(windows, speed_.bytes_per_second() * round_trip.count());

@@ -107,6 +107,7 @@ class TcpLink {
   void keep_alive(Connection& connection, uint64_t floor, Time now);
   void note_silence(const Stripe& stripe);
 
+  [[nodiscard]] bool has_frames_for(const Stripe& stripe) const;
   std::optional<Frame> next_frame(Stripe& stripe);
   void on_acknowledgement(Stripe& stripe, const FrameHeader& header);
   Reception on_header(const FrameHeader& header);
@@ -121,8 +122,8 @@ class TcpLink {
   Time heard_{};
   Time direct_at_{};  // When it last had a connection without a relay.
   Time relayed_at_{};
-  std::optional<Time>
-      redial_due_;  // Once a direct connection has closed: when another should be up.
+  // Once a direct connection has closed: when another should be up.
+  std::optional<Time> redial_due_;
   Time next_dial_{};
   Time back_off_{};
   Time next_relay_dial_{};
