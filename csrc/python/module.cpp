@@ -9,8 +9,8 @@
 #include "diloco/gradient_mean.h"
 #include "diloco/gradient_schedule.h"
 #include "diloco/outer_optimizer.h"
-#include "diloco/plan.h"
 #include "python/json.h"
+#include "python/layout.h"
 #include "runtime/session.h"
 #include "runtime/sigterm.h"
 #include "runtime/standalone_coordinator.h"
@@ -98,18 +98,15 @@ void bind_state(py::module_& module) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.data()),
                                static_cast<py::ssize_t>(buffer.size()));
       });
-  module.def("assign_fragments", [](const std::vector<int64_t>& volumes, uint32_t fragments) {
-    return assign_fragments(volumes, fragments);
-  });
   py::class_<Mode, std::shared_ptr<Mode>>(module, "Mode")
       .def("shards",
            [](const Mode& mode) {
              const LocalModel& model = *mode.model();
-             std::vector<std::tuple<uint32_t, std::vector<int64_t>, size_t>> shards;
+             std::vector<std::tuple<uint32_t, std::vector<int64_t>, size_t, uint32_t>> shards;
              shards.reserve(model.shards.size());
              for (size_t i = 0; i < model.shards.size(); ++i) {
                shards.emplace_back(model.shards[i].parameter, model.shards[i].box.offset,
-                                   model.offsets[i]);
+                                   model.offsets[i], model.shards[i].group);
              }
              return shards;
            })
@@ -344,6 +341,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("HEADERS_HASH") = ZEROBAND_HEADERS_HASH;
   module.def("same_objects", python::same_objects);
   python::bind_kernels(module);
+  python::bind_layout(module);
   python::bind_state(module);
   python::bind_signals(module);
   python::bind_schedule_records(module);

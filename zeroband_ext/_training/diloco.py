@@ -15,7 +15,7 @@ from zeroband_ext._config.settings import Settings
 from zeroband_ext._core import Effect, Occasion, StepAction
 from zeroband_ext._model.local_parameters import LocalParameter, Shard
 from zeroband_ext._session.session import Json, Session
-from zeroband_ext._training import checksums, record, signals, staging
+from zeroband_ext._training import damage, record, signals, staging
 from zeroband_ext._training.audit import Audit
 from zeroband_ext._training.changes import Bases, Load
 from zeroband_ext._training.copies import Copies
@@ -73,7 +73,7 @@ class DiLoCoTrainer(Trainer):
 
     def _find_damage(self, saved: Mapping[Tensor, Entry]) -> str:
         slots = [(slot, self._arrays(slot)) for slot in self._slots]
-        return checksums.find_damage(self.session, self._outer, slots, saved)
+        return damage.find_damage(self.session, self._outer, slots, saved)
 
     def _abandon(self) -> None:
         super()._abandon()

@@ -12,7 +12,7 @@ from zeroband_ext import _core
 from zeroband_ext._core import Effect, StepAction
 from zeroband_ext._model.local_parameters import LocalParameter, Shard, is_dtensor, local_of
 from zeroband_ext._session.session import Json, Session
-from zeroband_ext._training import checksums, signals, snapshot, staging
+from zeroband_ext._training import damage, signals, snapshot, staging
 from zeroband_ext._training.fingerprints import identify
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import said_in
@@ -107,7 +107,7 @@ class GradientTrainer(Trainer):
         return self._weights()
 
     def _find_damage(self, saved: Mapping[Tensor, Entry]) -> str:
-        return checksums.find_damaged_gradient(self.session, self.local_parameters.values(), saved)
+        return damage.find_damaged_gradient(self.session, self.local_parameters.values(), saved)
 
     def _weights(self) -> Iterable[tuple[Shard, Tensor]]:
         return ((s.shard, staging.on_host(s.local_parameter.local(), s.shard)) for s in self._slots)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from zeroband_ext import _core
 from zeroband_ext._model.local_parameters import LocalParameter, Shard, checksum
+from zeroband_ext._session.ranks import Ranks
+from zeroband_ext._training.selection import MOMENT
 
 Json = dict[str, Any]
 # With a rank's number, it keeps the names of paired parameters apart.
@@ -25,6 +27,7 @@ class Slot:
     span: slice
     fragment: int
     label: str  # The parameter's name in the run.
+    replicas: Sequence[int]  # The ranks that hold the shard.
 
 
 def describe(local_parameter: LocalParameter, values: Tensor) -> list[Any]:
@@ -114,6 +117,22 @@ def merge(described: Sequence[list[Any]], fragments: int, generation: int) -> Js
     }
 
 
+def agree(
+    ranks: Ranks,
+    local_parameters: Sequence[LocalParameter],
+    start: Callable[[LocalParameter], Tensor],
+    fragments: int,
+    generation: int,
+) -> Json:
+    """`start` gives the values that true replicas have in common."""
+    merged: Json = ranks.agree(
+        MOMENT,
+        lambda: [shard for each in local_parameters for shard in describe(each, start(each))],
+        lambda described: merge(described, fragments, generation),
+    )
+    return merged
+
+
 def shapes_in(model: Json) -> dict[str, list[int]]:
     """By the names that a rank knows the parameters by."""
     return {_name_of(each): each["shape"] for each in model["parameters"]}
@@ -125,7 +144,7 @@ def _name_of(parameter: Json) -> str:
 
 
 def slots_of(
-    model: Json, mode: _core.Mode, local_parameters: Sequence[LocalParameter]
+    merged: Json, mode: _core.Mode, local_parameters: Sequence[LocalParameter]
 ) -> list[Slot]:
     """In the order of the core's shards."""
     own = {
@@ -134,9 +153,14 @@ def slots_of(
         for shard in local_parameter.shards
     }
     slots = []
-    for index, offset, start in mode.shards():
-        parameter = model["parameters"][index]
+    for index, offset, start, group in mode.shards():
+        parameter, replicas = (
+            merged["model"]["parameters"][index],
+            merged["layout"]["groups"][group],
+        )
         local_parameter, shard = own[_name_of(parameter), tuple(offset)]
         span = slice(start, start + shard.count)
-        slots.append(Slot(local_parameter, shard, span, parameter["fragment"], parameter["name"]))
+        slots.append(
+            Slot(local_parameter, shard, span, parameter["fragment"], parameter["name"], replicas)
+        )
     return slots

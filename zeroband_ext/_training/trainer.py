@@ -153,18 +153,13 @@ class Trainer(abc.ABC):
     ) -> None:
         """Makes an empty state. `start` gives the values that true replicas have in common."""
         settings, ranks = self.settings, self.session.ranks
-        self._merged = ranks.agree(
-            MOMENT,
-            lambda: [
-                shard for each in local_parameters for shard in layout.describe(each, start(each))
-            ],
-            lambda described: layout.merge(described, settings.fragments, self.generation),
+        self._merged = layout.agree(
+            ranks, local_parameters, start, settings.fragments, self.generation
         )
         self.local_parameters = {
             local_parameter.parameter: local_parameter for local_parameter in local_parameters
         }
         self.use_structure(structure)
-        self.checksums.lay_out(self._merged)
         self._averages.agree_on_buffers(any(each["paired"] for each in self.model["parameters"]))
         self._mode = self._make_mode(
             {
@@ -176,7 +171,8 @@ class Trainer(abc.ABC):
                 "other_run": self._other_run,
             }
         )
-        self._slots = layout.slots_of(self.model, self._mode, local_parameters)
+        self._slots = layout.slots_of(self._merged, self._mode, local_parameters)
+        self.checksums.lay_out(self.model, self._slots)
         self._slots_of: dict[Tensor, list[int]] = defaultdict(list)
         for index, slot in enumerate(self._slots):
             self._slots_of[slot.local_parameter.parameter].append(index)
