@@ -12,3 +12,4 @@
 
 // A helper takes on its caller's vector width only if it is inlined.
 #define ZEROBAND_INLINE inline __attribute__((always_inline))
+#define ZEROBAND_INLINE_LAMBDA __attribute__((always_inline))

@@ -4,6 +4,8 @@
 #include <array>
 #include <type_traits>
 
+#include "kernels/prefetch.h"
+
 namespace zeroband {
 namespace {
 
@@ -39,24 +41,31 @@ ZEROBAND_INLINE void fold(ReduceOp op, const T* __restrict in, Wide* __restrict 
   }
 }
 
+template <class T, class Wide>
+ZEROBAND_INLINE void reduce_group(const Task& task, size_t first, size_t length) {
+  std::array<Wide, kGroupValues> held;
+  const T* head = reinterpret_cast<const T*>(task.inputs[0]) + first;
+  prefetch_ahead(head);
+  for (size_t i = 0; i < length; ++i) held[i] = static_cast<Wide>(head[i]);
+  for (const std::byte* input : task.inputs.subspan(1)) {
+    const T* next = reinterpret_cast<const T*>(input) + first;
+    prefetch_ahead(next);
+    fold(task.op, next, held.data(), length);
+  }
+  if (task.divisor != 1) {
+    using Divisor = std::conditional_t<std::is_integral_v<Wide>, int64_t, Wide>;
+    const auto divisor = static_cast<Divisor>(task.divisor);
+    for (size_t i = 0; i < length; ++i) held[i] = static_cast<Wide>(held[i] / divisor);
+  }
+  T* out = reinterpret_cast<T*>(task.out) + first;
+  for (size_t i = 0; i < length; ++i) out[i] = static_cast<T>(held[i]);
+}
+
 template <class T, class Wide = T>
 ZEROBAND_INLINE void run(const Task& task) {
-  std::array<Wide, 512> held;
-  for (size_t first = 0; first < task.count; first += held.size()) {
-    const size_t length = std::min(held.size(), task.count - first);
-    const T* head = reinterpret_cast<const T*>(task.inputs[0]) + first;
-    for (size_t i = 0; i < length; ++i) held[i] = static_cast<Wide>(head[i]);
-    for (const std::byte* input : task.inputs.subspan(1)) {
-      fold(task.op, reinterpret_cast<const T*>(input) + first, held.data(), length);
-    }
-    if (task.divisor != 1) {
-      using Divisor = std::conditional_t<std::is_integral_v<Wide>, int64_t, Wide>;
-      const auto divisor = static_cast<Divisor>(task.divisor);
-      for (size_t i = 0; i < length; ++i) held[i] = static_cast<Wide>(held[i] / divisor);
-    }
-    T* out = reinterpret_cast<T*>(task.out) + first;
-    for (size_t i = 0; i < length; ++i) out[i] = static_cast<T>(held[i]);
-  }
+  const auto body = [&](size_t first, size_t length)
+                        ZEROBAND_INLINE_LAMBDA { reduce_group<T, Wide>(task, first, length); };
+  for_each_group(task.count, body, reinterpret_cast<const T*>(task.out));
 }
 
 }  // namespace
