@@ -10,6 +10,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import psutil
@@ -23,9 +24,15 @@ from benchmarks.harness import Row
 from zeroband_ext._session.network import own_host_towards
 
 PORT = 29800  # The coordinator's. The store and the bare exchange take the next ones.
-WARM_UPS = 3
-REPEATS = 7
 ROUND_TRIP = 0.1
+
+
+class Turns(NamedTuple):
+    warm_ups: int = 3
+    timed: int = 7
+
+
+FEW_TURNS = Turns(1, 3)
 
 
 class Case(NamedTuple):
@@ -34,24 +41,27 @@ class Case(NamedTuple):
     mebibytes: int
     loss: float = 0
     codecs: Sequence[str] = ("fp32",)
+    gloo: Turns = FEW_TURNS
 
 
 CASES = [
     Case("2 islands, 1 Gbit/s", [1000] * 2, 128, codecs=("fp32", "int8", "int4")),
     Case("2 islands, 1 Gbit/s, 0.01% loss", [1000] * 2, 128, loss=1e-4),
+    # Gloo takes a minute here, so it runs once.
+    Case("2 islands, 1 Gbit/s", [1000] * 2, 1024, gloo=Turns(0, 1)),
     Case("4 islands, 500 Mbit/s", [500] * 4, 64),
     Case("3 islands at 500 Mbit/s, 1 at 100", [500, 500, 500, 100], 64),
 ]
 
 
 def _island(
-    index: int, hosts: Sequence[str], port: int, mebibytes: int, codecs: Sequence[str]
+    index: int, hosts: Sequence[str], mebibytes: int, codecs: Sequence[str], gloo_turns: Turns
 ) -> Row:
     remote = hosts[0] != "127.0.0.1"
     secret = {"token": os.environ.get("ZEROBAND_TOKEN", harness.TOKEN)} if remote else {}
-    harness.join(coordinator=f"{hosts[0]}:{port}", min_islands=len(hosts), log="error", **secret)
+    harness.join(coordinator=f"{hosts[0]}:{PORT}", min_islands=len(hosts), log="error", **secret)
     zeroband_ext.global_group()
-    store = dist.TCPStore(hosts[0], port + 1, len(hosts), index == 0)
+    store = dist.TCPStore(hosts[0], PORT + 1, len(hosts), index == 0)
     gloo = dist.ProcessGroupGloo(store, index, len(hosts))
     tensor = torch.randn(mebibytes << 18)
 
@@ -60,26 +70,29 @@ def _island(
         gloo.allreduce(box, dist.ReduceOp.MAX).wait()
         return box.item()
 
-    def timed(
-        work: Callable[[], object], warm_ups: int = WARM_UPS, repeats: int = REPEATS
-    ) -> float:
-        times = []
-        for _ in range(warm_ups + repeats):
-            start = latest(time.time()) + (1 if remote else 0.05)
-            time.sleep(max(0, start - time.time()))
-            work()
-            times.append(latest(time.time() - start))
-        return statistics.median(times[warm_ups:])
+    def seconds(work: Callable[[], object]) -> float:
+        start = latest(time.time()) + (1 if remote else 0.05)
+        time.sleep(max(0, start - time.time()))
+        work()
+        return latest(time.time() - start)
 
-    row = {}
+    works: dict[str, tuple[Callable[[], object], Turns]] = {}
     for codec in codecs:
-        group = zeroband_ext.global_group(codec)
-        name = "zeroband" if codec == "fp32" else codec
-        row[name] = timed(lambda group=group: dist.all_reduce(tensor, group=group))
-    row["Gloo"] = timed(lambda: gloo.allreduce(tensor).wait(), *((1, 3) if remote else ()))
-    bare = BareExchange(index, hosts, port + 2, remote, lambda: latest(0))
-    row["bare"] = timed(lambda: bare.all_reduce(tensor.nbytes))
-    return row
+        reduce = partial(dist.all_reduce, tensor, group=zeroband_ext.global_group(codec))
+        works["zeroband" if codec == "fp32" else codec] = reduce, Turns()
+    works["Gloo"] = (lambda: gloo.allreduce(tensor).wait()), gloo_turns
+    bare = BareExchange(index, hosts, PORT + 2, remote, lambda: latest(0))
+    works["bare"] = partial(bare.all_reduce, tensor.nbytes), Turns()
+
+    # In turns, so that all meet the same disturbances.
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for turn in range(-Turns().warm_ups, Turns().timed):
+        for name, (work, turns) in works.items():
+            if -turns.warm_ups <= turn < 0:
+                seconds(work)
+            elif 0 <= turn < turns.timed:
+                times[name].append(seconds(work))
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def _emulated(case: Case) -> Row:
@@ -88,11 +101,12 @@ def _emulated(case: Case) -> Row:
         for number, megabits in zip(numbers, case.megabits, strict=True):
             internet.link(number, megabits, ROUND_TRIP, case.loss)
         hosts = [*map(wan.address_of, numbers)]
-        arguments = hosts, PORT, case.mebibytes, case.codecs
+        arguments = hosts, case.mebibytes, case.codecs, case.gloo
         times = harness.on_each([*map(internet.host, numbers)], _island, *arguments)[0]
     copies = 2 * (len(hosts) - 1) / len(hosts)
     limit = copies * (case.mebibytes << 23) / (min(case.megabits) * 1e6)
-    return {"case": f"{case.name}, {case.mebibytes} MiB", "limit": limit, **times}
+    name = f"{case.name}, {case.mebibytes} MiB"
+    return {"case": name, "limit": limit, **times, "of the limit": times["zeroband"] / limit}
 
 
 def measure_wan() -> list[Row]:
@@ -104,7 +118,7 @@ def measure_loopback() -> list[Row]:
     """All-reduce of 256 MiB on loopback, in seconds."""
     rows = []
     for count in (2, 4):
-        arguments = ["127.0.0.1"] * count, PORT, 256, ["fp32"]
+        arguments = ["127.0.0.1"] * count, 256, ["fp32"], Turns()
         times = harness.on_each([None] * count, _island, *arguments)[0]
         rows.append({"processes": count, **times, "of Gloo's": times["zeroband"] / times["Gloo"]})
     return rows
@@ -131,4 +145,5 @@ if __name__ == "__main__":
     # Gloo would use the address of this machine's name, which is often loopback.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_towards(given.hosts[given.index - 1]))
     codecs = ["fp32", "int8", "int4"]
-    print(harness.table([_island(given.index, given.hosts, PORT, given.mebibytes, codecs)]))
+    row = _island(given.index, given.hosts, given.mebibytes, codecs, FEW_TURNS)
+    print(harness.table([row]))

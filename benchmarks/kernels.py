@@ -1,4 +1,4 @@
-"""The fused kernels against torch's operators, on one thread."""
+"""The fused kernels against torch's operators: 32 Mi values, one thread, median of 7."""
 
 import statistics
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from torch import Tensor
 from benchmarks.harness import Row, median_seconds
 from zeroband_ext import _core
 
-VALUES = 64 << 20
+VALUES = 32 << 20
 BLOCK = 256
-TURNS = 15
+TURNS = 7
 
 
 def _row(name: str, *works: Callable[[], object]) -> Row:

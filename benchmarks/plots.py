@@ -1,5 +1,6 @@
 """Bar charts of the benchmarks' rows."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,9 +21,12 @@ def _bars(axes: Axes, values: dict[str, float], form: str) -> None:
 
 
 def _wan(rows: Sequence[Row], path: Path) -> None:
-    figure = Figure((9, 5), layout="constrained")
-    for axes, row in zip(figure.subplots(2, 2).flat, rows, strict=True):
-        _bars(axes, {k: v for k, v in row.items() if k not in ("case", "limit")}, "%.2f")
+    lines = math.ceil(len(rows) / 2)
+    figure = Figure((9, 2.5 * lines), layout="constrained")
+    for number, row in enumerate(rows, 1):
+        axes = figure.add_subplot(lines, 2, number)
+        times = {k: v for k, v in row.items() if k not in ("case", "limit", "of the limit")}
+        _bars(axes, times, "%.2f")
         axes.axvline(row["limit"], color="black", linestyle=":", linewidth=1)
         axes.set_title(row["case"], fontsize=10)
     figure.supxlabel("seconds; the dotted line is float32 bytes / link rate", fontsize=10)
