@@ -102,17 +102,6 @@ def test_every_16_bit_value_is_read_as_torch_reads_it(dtype):
     torch.testing.assert_close(decoded, -weights.float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("count", [0, 1, 1003])
-def test_a_shift_keeps_the_steps_since_the_weights_were_sent(dtype, count):
-    torch.manual_seed(0)
-    anchor, (weights, sent) = torch.randn(count), torch.randn(2, count).to(dtype)
-    expected = (weights.float() + (anchor - sent.float())).to(dtype)
-    addresses = weights.data_ptr(), anchor.data_ptr(), sent.data_ptr()
-    _core.shift(*addresses, getattr(_core.DType, str(dtype).removeprefix("torch.")), count)
-    assert torch.equal(weights, expected)
-
-
 @given(st.integers(0, 20_000), st.integers(0, 20_000))
 def test_releasing_zeros_changes_no_byte(start, count):
     memory = torch.ones(50_000, dtype=torch.uint8)

@@ -26,6 +26,7 @@ Buffer Buffer::allocate(size_t size) {
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw std::bad_alloc();
   madvise(data, size, MADV_HUGEPAGE);
+  madvise(data, size, MADV_WIPEONFORK);  // Or a DataLoader's workers would keep copies of it.
   const std::shared_ptr<void> owner(data, [size](void* p) { munmap(p, size); });
   return {owner, static_cast<std::byte*>(data), size};
 }

@@ -16,7 +16,7 @@ class Buffer {
   Buffer(const std::shared_ptr<const void>& owner, std::byte* data, size_t size)
       : data_(owner, data), size_(size) {}
 
-  // Not initialised. Pages cost memory only once they are written.
+  // Not initialised. Pages cost memory only once they are written. Not for a forked child.
   static Buffer allocate(size_t size);
   static Buffer copy_of(std::string_view text);
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/parallel.h"
 #include "kernels/outer_step.h"
 
 namespace zeroband {
@@ -12,7 +13,9 @@ constexpr size_t kMaxPartBytes = 64 * kChunkValues;
 
 }  // namespace
 
-GradientMean::GradientMean(std::shared_ptr<const LocalModel> model) : Mode(std::move(model)) {
+GradientMean::GradientMean(std::shared_ptr<const LocalModel> model,
+                           std::shared_ptr<Sharers> sharers)
+    : Mode(std::move(model), std::move(sharers)) {
   const std::vector<uint32_t>& numbers = this->model()->offer.twins;
   const uint32_t own = this->model()->rank;
   for (uint32_t rank = 0; rank < numbers.size(); ++rank) {
@@ -26,24 +29,21 @@ double GradientMean::read(const Segment& segment, const ShardArray& given, float
   return pseudo_gradient(nullptr, given.at(segment), given.dtype, scale, out);
 }
 
-void GradientMean::apply(const Update& update, const ShardArrays& out) {
-  const Codec& codec = codec_of(update.plan.codec_down);
-  for (size_t i = 0; i < update.chunks.size() && !out.empty(); ++i) {
-    const std::byte* encoded = update.results[i].data();
-    for (const Piece& piece : update.chunks[i].pieces) {
-      const std::span<float> mean = scratch_floats(piece.count);
-      encoded += codec.decode(encoded, mean);
-      for (const Segment& segment : update.tiling->segments(piece)) {
-        const ShardArray& gradient = out.at(segment.shard);
-        if (gradient.data == nullptr) continue;
-        narrow(mean.subspan(segment.in_piece, segment.count), gradient.dtype, gradient.at(segment));
-      }
+void GradientMean::preview(const Update& update, const ShardArrays& /*given*/,
+                           const ShardArrays& out) const {
+  const auto write = [&](const Segment& segment, std::span<const float> mean) {
+    const ShardArray& gradient = out.at(segment.shard);
+    if (gradient.data != nullptr) narrow(mean, gradient.dtype, gradient.at(segment));
+  };
+  in_parallel(out.empty() ? 0 : update.chunks.size(), helpers_, [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      for_each_decoded(*update.tiling, update.chunks[i], codec_of(update.plan.codec_down),
+                       update.results[i].data(), write);
     }
-  }
+  });
 }
 
 std::optional<Buffer> GradientMean::complete() {
-  if (snapshot_) return snapshot_;
   size_t size = 0;
   for (const auto& [id, part] : parts_) size += part.size();
   snapshot_ = Buffer::allocate(size);
@@ -68,21 +68,17 @@ std::optional<Donation> GradientMean::donate(const Tiling& tiling, const Chunk& 
   return Donation{FrameType::state, committed, part_for(tiling, chunk)};
 }
 
-std::optional<Buffer> GradientMean::pass_on(const Tiling& tiling, const Chunk& chunk,
-                                            BufferPool& /*pool*/) {
-  if (tiling.id() == parts_tiling_ && !snapshot_) return parts_.at(chunk.id);
-  complete();  // Only a complete download is asked for the chunks of another tiling.
-  return part_for(tiling, chunk);
+Buffer GradientMean::pass_on(const Tiling& /*tiling*/, const Chunk& chunk,
+                             BufferPool& /*pool*/) const {
+  return parts_.at(chunk.id);
 }
 
 bool GradientMean::fits(const Chunk& /*chunk*/, FrameType type, size_t length) const {
   return type == FrameType::state && length <= kMaxPartBytes;
 }
 
-void GradientMean::take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
+void GradientMean::take(const Tiling& /*tiling*/, const Chunk& chunk, const Donation& donation,
                         bool /*first*/) {
-  snapshot_.reset();
-  parts_tiling_ = tiling.id();
   parts_[chunk.id] = donation.bytes;
 }
 

@@ -11,16 +11,20 @@ namespace zeroband {
 
 class GradientMean final : public Mode {
  public:
-  explicit GradientMean(std::shared_ptr<const LocalModel> model);
+  // Every replica has a state of its own, so it must be the only one of its `sharers`.
+  explicit GradientMean(std::shared_ptr<const LocalModel> model,
+                        std::shared_ptr<Sharers> sharers = nullptr);
 
   [[nodiscard]] double read(const Segment& segment, const ShardArray& given, float scale,
                             std::span<float> out) const override;
-  // Writes the mean to `out`.
-  void apply(const Update& update, const ShardArrays& out) override;
+  // Both write the mean to `out`.
+  void preview(const Update& update, const ShardArrays& given,
+               const ShardArrays& out) const override;
+  void apply(const Update& update, const ShardArrays& out) override { preview(update, {}, out); }
 
   void on_commit(const std::optional<Update>& /*update*/) override { snapshot_.reset(); }
   [[nodiscard]] std::shared_ptr<Mode> blank() const override {
-    return std::make_shared<GradientMean>(model());
+    return std::make_shared<GradientMean>(model(), sharers());
   }
   std::optional<Buffer> complete() override;
   [[nodiscard]] bool lacks_snapshot() const override { return !snapshot_; }
@@ -32,8 +36,7 @@ class GradientMean final : public Mode {
   }
   std::optional<Donation> donate(const Tiling& tiling, const Chunk& chunk, Id have, Id committed,
                                  BufferPool& pool) override;
-  std::optional<Buffer> pass_on(const Tiling& tiling, const Chunk& chunk,
-                                BufferPool& pool) override;
+  Buffer pass_on(const Tiling& tiling, const Chunk& chunk, BufferPool& pool) const override;
   [[nodiscard]] bool fits(const Chunk& chunk, FrameType type, size_t length) const override;
   void take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
             bool first) override;
@@ -43,7 +46,6 @@ class GradientMean final : public Mode {
 
   std::vector<uint32_t> twins_;  // This rank's, and itself.
   std::optional<Buffer> snapshot_;
-  Id parts_tiling_ = 0;
   std::map<uint32_t, Buffer> parts_;  // Of a snapshot that is being fetched, by chunk.
 };
 

@@ -1,21 +1,33 @@
 // What a round sends and what its mean does, on one rank. There are two modes: OuterOptimizer for
 // DiLoCo, and GradientMean for ddp and dpu.
 //
-// apply() runs on the training thread, after the commit and before the next round is submitted.
-// read() runs on workers in between. All else runs on the data thread.
+// preview() and apply() run on the stepper's thread, after the commit and before the next round is
+// submitted. read() runs on workers in between. All else runs on the data thread.
 #pragma once
+
+#include <mutex>
 
 #include "diloco/local_model.h"
 #include "diloco/update.h"
 #include "state/run_state.h"
+#include "state/sharers.h"
 
 namespace zeroband {
 
 class Mode : public RunState {
  public:
-  explicit Mode(std::shared_ptr<const LocalModel> model) : model_(std::move(model)) {}
+  // With no `sharers`, the rank is its only one.
+  Mode(std::shared_ptr<const LocalModel> model, std::shared_ptr<Sharers> sharers)
+      : model_(std::move(model)),
+        sharers_(sharers ? std::move(sharers) : Sharers::alone(model_->rank)) {}
 
   [[nodiscard]] const std::shared_ptr<const LocalModel>& model() const { return model_; }
+  [[nodiscard]] const std::shared_ptr<Sharers>& sharers() const { return sharers_; }
+  [[nodiscard]] bool keeps(const Tiling& tiling, const Chunk& chunk) const final {
+    return sharers_->keeps(model_->rank, chunk.id, tiling.holder(chunk, model_->layout_id));
+  }
+  // Threads that preview() and apply() may start.
+  void use_helpers(size_t helpers) { helpers_ = helpers; }
 
   // Writes `scale` times what the round sends of this segment, and returns the sum of its squares
   // before scaling. `given` are the script's values.
@@ -30,8 +42,23 @@ class Mode : public RunState {
   virtual void seal_as(Id /*version*/) {}
   // What the digests of the fragment's segments on this rank should add up to.
   [[nodiscard]] virtual Id seal_of(uint32_t /*fragment*/) const { return 0; }
-  // Takes in a committed update, and writes what the script needs of it to `out`, if there is any.
+  // For each shard; none until it is sealed. Those of a parameter's shards add up to one value,
+  // however it is cut and wherever it stands in the model.
+  [[nodiscard]] virtual std::vector<Id> seals() const { return {}; }
+
+  // These two cover the chunks that this rank keeps.
+  // For a round that the script has overlapped: writes what it needs of the committed update to
+  // `out`. The state stays as it is, because a checkpoint still has the round in flight.
+  virtual void preview(const Update& update, const ShardArrays& given,
+                       const ShardArrays& out) const = 0;
+  // Takes the update in, and writes what the script needs of it to `out`, where there is an array.
   virtual void apply(const Update& update, const ShardArrays& out) = 0;
+  // Once every sharer has applied it.
+  virtual void settle(const Update& /*update*/) {}
+  // While this is held, nothing is donated from the state.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() const {
+    return std::unique_lock(mutex_);
+  }
 
   // The values are those of this version, with no history behind it.
   virtual void start_at(Id /*version*/) {}
@@ -49,8 +76,13 @@ class Mode : public RunState {
   [[nodiscard]] virtual bool lacks_snapshot() const { return false; }
   virtual void provide_snapshot(const Buffer& /*snapshot*/) {}
 
+ protected:
+  mutable std::recursive_mutex mutex_;
+  size_t helpers_ = 0;
+
  private:
   std::shared_ptr<const LocalModel> model_;
+  std::shared_ptr<Sharers> sharers_;
 };
 
 }  // namespace zeroband

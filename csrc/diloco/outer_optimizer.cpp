@@ -3,12 +3,11 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "base/parallel.h"
+#include "diloco/state_chunk.h"
 
 namespace zeroband {
 namespace {
-
-// A chunk travels as its anchor, then its momentum.
-size_t state_bytes(const Chunk& chunk) { return 2 * chunk.count * sizeof(float); }
 
 // Factors are odd, so that no difference is multiplied away.
 constexpr Id kMomentumFactor = mix(0, 3) | 1;
@@ -20,12 +19,25 @@ uint32_t fragment_of(const LocalModel& model, const Shard& shard) {
   return model.offer.model.parameters[shard.parameter].fragment;
 }
 
+LoggedStep step_of(const Update& update, size_t chunk) {
+  const RoundPlan& plan = update.plan;
+  return {&codec_of(plan.codec_down), {plan.lr, plan.momentum}, update.results[chunk].data()};
+}
+
 }  // namespace
 
-OuterOptimizer::OuterOptimizer(std::shared_ptr<const LocalModel> model)
-    : Mode(std::move(model)),
-      anchor_(Buffer::allocate(this->model()->values() * sizeof(float))),
-      momentum_(Buffer::allocate(anchor_.size())) {}
+OuterOptimizer::OuterOptimizer(std::shared_ptr<const LocalModel> model,
+                               std::shared_ptr<Sharers> sharers)
+    : Mode(std::move(model), std::move(sharers)) {
+  const size_t array = this->model()->values() * sizeof(float);
+  const size_t parts = this->sharers()->size() * this->model()->shards.size() * sizeof(Id);
+  // The arrays begin on cache lines, and at unlike places in their pages so as not to alias.
+  const size_t stride = MemoryFile::whole_pages(array) + 1024;
+  const Buffer whole = this->sharers()->allocate((2 * stride) + parts);
+  anchor_ = whole.slice(0, array);
+  momentum_ = whole.slice(stride, array);
+  seal_parts_ = whole.slice(2 * stride, parts);
+}
 
 double OuterOptimizer::read(const Segment& segment, const ShardArray& given, float scale,
                             std::span<float> out) const {
@@ -86,34 +98,76 @@ Id OuterOptimizer::seal_of(uint32_t fragment) const {
   return sum;
 }
 
+std::span<Id> OuterOptimizer::seal_part(size_t sharer) const {
+  const size_t shards = model()->shards.size();
+  return {reinterpret_cast<Id*>(seal_parts_.data()) + (sharer * shards), shards};
+}
+
+// The same kernel as in step(), on copies, so that the two agree bit for bit.
+void OuterOptimizer::preview(const Update& update, const ShardArrays& given,
+                             const ShardArrays& out) const {
+  const OuterRates rates{update.plan.lr, update.plan.momentum};
+  const auto write = [&](const Segment& segment, std::span<float> mean) {
+    const std::span<float> copies = scratch_floats(2 * kDecodedValues);
+    float* anchor = copies.data();
+    float* momentum = &copies[kDecodedValues];
+    const size_t at = model()->offset_of(segment);
+    std::copy_n(&anchor_.floats()[at], segment.count, anchor);
+    std::copy_n(&momentum_.floats()[at], segment.count, momentum);
+    outer_step(nullptr, DType::float32, anchor, momentum, mean, rates);
+    const ShardArray& sent = given.at(segment.shard);
+    const ShardArray& change = out.at(segment.shard);
+    if (sent.data == nullptr || change.data == nullptr) return;
+    pseudo_gradient(anchor, sent.at(segment), sent.dtype, 1, mean);
+    narrow(mean, change.dtype, change.at(segment));
+  };
+  in_parallel(update.chunks.size(), helpers_, [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      if (update.results[i].empty()) continue;
+      const LoggedStep logged = step_of(update, i);
+      for_each_decoded(*update.tiling, update.chunks[i], *logged.codec, logged.encoded, write);
+    }
+  });
+}
+
 void OuterOptimizer::apply(const Update& update, const ShardArrays& out) {
   const std::scoped_lock lock(mutex_);
   const DefaultArithmetic arithmetic;
-  const RoundPlan& plan = update.plan;
+  const std::span<Id> own = seal_part(sharers()->position());
+  if (!update.chunks.empty()) std::ranges::fill(own, 0);
+  std::mutex adding;
+  in_parallel(update.chunks.size(), helpers_, [&](size_t begin, size_t end) {
+    std::vector<Id> sums(own.size());
+    for (size_t i = begin; i < end; ++i) {
+      if (update.results[i].empty()) continue;
+      step(*update.tiling, update.chunks[i], step_of(update, i), out, sums);
+    }
+    const std::scoped_lock added(adding);
+    if (begin < end) std::ranges::transform(own, sums, own.begin(), std::plus());
+  });
+  if (sharers()->size() == 1) settle(update);
+}
+
+void OuterOptimizer::settle(const Update& update) {
+  const std::scoped_lock lock(mutex_);
   for (size_t index = 0; index < seals_.size() && !update.chunks.empty(); ++index) {
-    if (fragment_of(*model(), model()->shards[index]) == plan.fragment) seals_[index] = 0;
-  }
-  for (size_t i = 0; i < update.chunks.size(); ++i) {
-    step(*update.tiling, update.chunks[i],
-         {&codec_of(plan.codec_down), {plan.lr, plan.momentum}, update.results[i].data()}, out,
-         seals_);
+    if (fragment_of(*model(), model()->shards[index]) != update.plan.fragment) continue;
+    seals_[index] = 0;
+    for (size_t each = 0; each < sharers()->size(); ++each) seals_[index] += seal_part(each)[index];
   }
   sealed_as_ = version_ = update.to;
 }
 
 void OuterOptimizer::step(const Tiling& tiling, const Chunk& chunk, LoggedStep step,
                           const ShardArrays& out, std::span<Id> seals) {
-  for (const Piece& piece : chunk.pieces) {
-    const std::span<float> mean = scratch_floats(piece.count);
-    step.encoded += step.codec->decode(step.encoded, mean);
-    for (const Segment& segment : tiling.segments(piece)) {
-      const ShardArray weights = out.empty() ? ShardArray() : out.at(segment.shard);
-      const size_t at = model()->offset_of(segment);
-      outer_step(weights.at(segment), weights.dtype, &anchor_.floats()[at], &momentum_.floats()[at],
-                 mean.subspan(segment.in_piece, segment.count), step.rates);
-      if (!seals.empty()) seals[segment.shard] += checksum_of(segment);
-    }
-  }
+  const auto move = [&](const Segment& segment, std::span<const float> mean) {
+    const ShardArray weights = out.empty() ? ShardArray() : out.at(segment.shard);
+    const size_t at = model()->offset_of(segment);
+    outer_step(weights.at(segment), weights.dtype, &anchor_.floats()[at], &momentum_.floats()[at],
+               mean, step.rates);
+    if (!seals.empty()) seals[segment.shard] += checksum_of(segment);
+  };
+  for_each_decoded(tiling, chunk, *step.codec, step.encoded, move);
 }
 
 void OuterOptimizer::start_at(Id version) {
@@ -125,11 +179,11 @@ void OuterOptimizer::start_at(Id version) {
 
 void OuterOptimizer::on_commit(const std::optional<Update>& update) {
   // Beyond the size of the state itself, sending the state is cheaper.
-  if (update) log_.append(*update, anchor_.size() + momentum_.size());
+  if (update) log_.append(*update, (anchor_.size() + momentum_.size()) / sharers()->size());
 }
 
 std::shared_ptr<Mode> OuterOptimizer::blank() const {
-  auto fresh = std::make_shared<OuterOptimizer>(model());
+  auto fresh = std::make_shared<OuterOptimizer>(model(), sharers());
   fresh->base_ = this;
   return fresh;
 }
@@ -152,23 +206,22 @@ void OuterOptimizer::for_each_segment(const Tiling& tiling, const Chunk& chunk, 
 
 std::optional<Donation> OuterOptimizer::donate(const Tiling& tiling, const Chunk& chunk, Id have,
                                                Id committed, BufferPool& pool) {
-  if (auto updates = log_.since(have, tiling, chunk, state_bytes(chunk), pool)) {
+  if (auto updates = log_.since(have, tiling, chunk, max_state_bytes(chunk.count), pool)) {
     return Donation{FrameType::updates, committed, std::move(*updates)};
   }
   // An outer step can take seconds, and the data thread must not wait for it.
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return std::nullopt;
-  return Donation{FrameType::state, version_, *pass_on(tiling, chunk, pool)};
+  return Donation{FrameType::state, version_, pass_on(tiling, chunk, pool)};
 }
 
-std::optional<Buffer> OuterOptimizer::pass_on(const Tiling& tiling, const Chunk& chunk,
-                                              BufferPool& pool) {
-  Buffer out = pool.take(state_bytes(chunk));
+Buffer OuterOptimizer::pass_on(const Tiling& tiling, const Chunk& chunk, BufferPool& pool) const {
+  const std::span<float> values = scratch_floats(2 * chunk.count);
   for_each_segment(tiling, chunk, [&](size_t in_chunk, size_t at, size_t count) {
-    std::copy_n(&anchor_.floats()[at], count, &out.floats()[in_chunk]);
-    std::copy_n(&momentum_.floats()[at], count, &out.floats()[chunk.count + in_chunk]);
+    std::copy_n(&anchor_.floats()[at], count, &values[in_chunk]);
+    std::copy_n(&momentum_.floats()[at], count, &values[chunk.count + in_chunk]);
   });
-  return out;
+  return pack_state(values, pool);
 }
 
 double OuterOptimizer::bytes_per_round(const Chunk& chunk) const {
@@ -179,14 +232,16 @@ double OuterOptimizer::bytes_per_round(const Chunk& chunk) const {
 }
 
 bool OuterOptimizer::fits(const Chunk& chunk, FrameType type, size_t length) const {
-  return type == FrameType::state ? length == state_bytes(chunk)
-                                  : type == FrameType::updates && length <= state_bytes(chunk);
+  return type == FrameType::state
+             ? is_packed_state(chunk.count, length)
+             : type == FrameType::updates && length <= max_state_bytes(chunk.count);
 }
 
 void OuterOptimizer::take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
                           bool first) {
   if (donation.type == FrameType::state) {
-    const std::span<float> in = donation.bytes.floats();
+    const std::span<float> in = scratch_floats(2 * chunk.count);
+    unpack_state(donation.bytes.bytes(), in);
     return for_each_segment(tiling, chunk, [&](size_t in_chunk, size_t at, size_t count) {
       std::copy_n(&in[in_chunk], count, &anchor_.floats()[at]);
       std::copy_n(&in[chunk.count + in_chunk], count, &momentum_.floats()[at]);

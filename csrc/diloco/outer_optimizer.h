@@ -2,8 +2,6 @@
 // drives one Nesterov step. Donors serve this state while they train.
 #pragma once
 
-#include <mutex>
-
 #include "diloco/mode.h"
 #include "diloco/update_log.h"
 
@@ -11,8 +9,9 @@ namespace zeroband {
 
 class OuterOptimizer final : public Mode {
  public:
-  // The arrays are not initialised.
-  explicit OuterOptimizer(std::shared_ptr<const LocalModel> model);
+  // The arrays are zeros, and lie in the sharers' memory.
+  explicit OuterOptimizer(std::shared_ptr<const LocalModel> model,
+                          std::shared_ptr<Sharers> sharers = nullptr);
 
   [[nodiscard]] const Buffer& anchor() const { return anchor_; }
   [[nodiscard]] const Buffer& momentum() const { return momentum_; }
@@ -25,11 +24,14 @@ class OuterOptimizer final : public Mode {
   [[nodiscard]] Id seal_of(uint32_t fragment) const override;
   // Takes the values as they are, after the script's side has written them, for the next seal_as().
   void seal();
-  // For each shard; none until it is sealed. Those of a parameter's shards add up to one value,
-  // however it is cut and wherever it stands in the model.
-  [[nodiscard]] std::vector<Id> seals() const;
+  [[nodiscard]] std::vector<Id> seals() const override;
+
+  // Writes the next anchor minus `given`, which is the change for the script's weights.
+  void preview(const Update& update, const ShardArrays& given,
+               const ShardArrays& out) const override;
   // Takes the outer step, and writes the new anchor to `out`.
   void apply(const Update& update, const ShardArrays& out) override;
+  void settle(const Update& update) override;
 
   void start_at(Id version) override;
   void on_commit(const std::optional<Update>& update) override;
@@ -43,8 +45,7 @@ class OuterOptimizer final : public Mode {
   }
   std::optional<Donation> donate(const Tiling& tiling, const Chunk& chunk, Id have, Id committed,
                                  BufferPool& pool) override;
-  std::optional<Buffer> pass_on(const Tiling& tiling, const Chunk& chunk,
-                                BufferPool& pool) override;
+  Buffer pass_on(const Tiling& tiling, const Chunk& chunk, BufferPool& pool) const override;
   [[nodiscard]] double bytes_per_round(const Chunk& chunk) const override;
   [[nodiscard]] bool fits(const Chunk& chunk, FrameType type, size_t length) const override;
   void take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
@@ -54,6 +55,7 @@ class OuterOptimizer final : public Mode {
   // Of the segment's anchor and momentum, and their places in the parameter.
   [[nodiscard]] Id checksum_of(const Segment& segment) const;
   [[nodiscard]] std::vector<Id> checksums() const;
+  [[nodiscard]] std::span<Id> seal_part(size_t sharer) const;
   // Adds the new values' checksums to `seals`, if there are any.
   void step(const Tiling& tiling, const Chunk& chunk, LoggedStep step, const ShardArrays& out,
             std::span<Id> seals);
@@ -63,9 +65,9 @@ class OuterOptimizer final : public Mode {
 
   Buffer anchor_;
   Buffer momentum_;
+  Buffer seal_parts_;  // For each sharer and shard, the checksum of what it has last stepped.
   const OuterOptimizer* base_ = nullptr;  // While this state is being fetched: the island's own.
   UpdateLog log_;
-  mutable std::mutex mutex_;  // The training thread steps while the data thread donates.
   Id version_ = 0;  // Of the arrays. From a commit until apply(), the log is one round ahead.
   std::vector<Id> seals_;
   std::optional<Id> sealed_as_;

@@ -11,14 +11,31 @@ RoundReduction::RoundReduction(std::shared_ptr<const Mode> mode,
       codecs_(codecs),
       given_(std::move(given)),
       scale_(scale),
-      pool_(pool) {}
+      pool_(pool) {
+  const Id layout = mode_->model()->layout_id;
+  for (size_t index = 0; index < chunks_.size(); ++index) {
+    const Chunk& chunk = chunks_[index];
+    if (!mode_->keeps(*tiling_, chunk)) continue;
+    kept_.push_back({.index = index});
+    const uint32_t sender = tiling_->holder(chunk, layout);
+    for (const uint32_t rank : tiling_->replicas(chunk, layout)) {
+      if (mode_->sharers()->keeps(rank, chunk.id, sender)) kept_.back().keepers.push_back(rank);
+    }
+  }
+}
+
+std::vector<Buffer> RoundReduction::spread(std::vector<Buffer> results) const {
+  std::vector<Buffer> all(chunks_.size());
+  for (size_t i = 0; i < kept_.size(); ++i) all[kept_[i].index] = std::move(results.at(i));
+  return all;
+}
 
 std::pair<Buffer, Summary> RoundReduction::encode(size_t chunk,
                                                   std::span<const Buffer> /*inputs*/) const {
   const Buffer encoded = pool_.take(scale_ == 0 ? 0 : max_bytes(chunk, FrameType::contribution));
   size_t length = 0;
   Summary summary;
-  for (const Piece& piece : chunks_[chunk].pieces) {
+  for (const Piece& piece : at(chunk).pieces) {
     const std::span<float> values = scratch_floats(piece.count);
     for (const Segment& segment : tiling_->segments(piece)) {
       summary.digest += mode_->digest_of(segment);
@@ -37,7 +54,7 @@ std::pair<Buffer, Summary> RoundReduction::encode(size_t chunk,
 
 Summary RoundReduction::inspect(size_t chunk) const {
   Id digest = 0;
-  for (const Piece& piece : chunks_[chunk].pieces) {
+  for (const Piece& piece : at(chunk).pieces) {
     for (const Segment& segment : tiling_->segments(piece)) digest += mode_->digest_of(segment);
   }
   return {.own_digest = digest, .imbalance = -digest};
@@ -54,7 +71,7 @@ size_t RoundReduction::combine(size_t chunk, std::span<const Contribution> contr
                        static_cast<float>(static_cast<double>(each.weight) / total));
   }
   size_t length = 0;
-  for (const Piece& piece : chunks_[chunk].pieces) {
+  for (const Piece& piece : at(chunk).pieces) {
     const std::span<float> mean = scratch_floats(piece.count);
     std::ranges::fill(mean, 0.0F);
     for (auto& [next, factor] : terms) next += codecs_.up.decode_add(next, factor, mean);

@@ -19,23 +19,24 @@ class RoundReduction final : public Reduction {
                  uint32_t fragment, Codecs codecs, ShardArrays given, float scale,
                  BufferPool& pool);
 
-  [[nodiscard]] size_t chunks() const override { return chunks_.size(); }
-  [[nodiscard]] uint32_t id(size_t chunk) const override { return chunks_[chunk].id; }
+  // Its chunks are those of the fragment that this rank keeps, and their replicas are the keepers.
+  [[nodiscard]] size_t chunks() const override { return kept_.size(); }
+  [[nodiscard]] uint32_t id(size_t chunk) const override { return at(chunk).id; }
   [[nodiscard]] uint32_t holder(size_t chunk, const Participant& participant) const override {
-    return tiling_->holder(chunks_[chunk], participant.layout);
+    return tiling_->holder(at(chunk), participant.layout);
   }
   [[nodiscard]] std::span<const uint32_t> replicas(size_t chunk) const override {
-    return tiling_->replicas(chunks_[chunk], mode_->model()->layout_id);
+    return kept_[chunk].keepers;
   }
   [[nodiscard]] size_t plain_bytes(size_t chunk) const override {
-    return chunks_[chunk].count * sizeof(float);
+    return at(chunk).count * sizeof(float);
   }
   [[nodiscard]] size_t max_bytes(size_t chunk, FrameType type) const override {
-    return max_encoded_bytes(chunks_[chunk], codec_for(type));
+    return max_encoded_bytes(at(chunk), codec_for(type));
   }
   [[nodiscard]] bool well_formed(size_t chunk, FrameType type,
                                  std::span<const std::byte> bytes) const override {
-    return is_encoding_of(chunks_[chunk], codec_for(type), bytes);
+    return is_encoding_of(at(chunk), codec_for(type), bytes);
   }
   [[nodiscard]] std::pair<Buffer, Summary> encode(size_t chunk,
                                                   std::span<const Buffer> inputs) const override;
@@ -46,8 +47,16 @@ class RoundReduction final : public Reduction {
 
   [[nodiscard]] const std::shared_ptr<const Tiling>& tiling() const { return tiling_; }
   [[nodiscard]] std::span<const Chunk> fragment() const { return chunks_; }
+  // The all-reduce's results, by chunk of the whole fragment.
+  [[nodiscard]] std::vector<Buffer> spread(std::vector<Buffer> results) const;
 
  private:
+  struct Kept {
+    size_t index;  // In the fragment.
+    std::vector<uint32_t> keepers;
+  };
+
+  [[nodiscard]] const Chunk& at(size_t chunk) const { return chunks_[kept_[chunk].index]; }
   [[nodiscard]] const Codec& codec_for(FrameType type) const {
     return type == FrameType::result ? codecs_.down : codecs_.up;
   }
@@ -55,6 +64,7 @@ class RoundReduction final : public Reduction {
   std::shared_ptr<const Mode> mode_;
   std::shared_ptr<const Tiling> tiling_;
   std::span<const Chunk> chunks_;
+  std::vector<Kept> kept_;
   Codecs codecs_;
   ShardArrays given_;
   float scale_;

@@ -51,13 +51,14 @@ void RoundRunner::start(const Start& start, const View& view, const RoundInput& 
   const Id seal = mode_->seal_of(plan_.fragment);
   reducer_.start(
       start, view, "", reduction_,
-      [ballot = start.ballot, digest, seal, on_done = std::move(on_done)](Summary summary) {
+      [ballot = start.ballot, digest, seal, sharers = mode_->sharers(),
+       on_done = std::move(on_done)](Summary summary) {
         const bool finite = std::isfinite(summary.squares);
         on_done({.ballot = ballot,
                  .digest = summary.digest + digest,
                  .squares = finite ? summary.squares : 0,
                  .finite = finite,
-                 .altered = summary.own_digest != seal,
+                 .altered = sharers->add_up(ballot, summary.own_digest).value_or(seal) != seal,
                  .imbalance = summary.imbalance});
       });
 }
@@ -90,7 +91,7 @@ RoundOutput RoundRunner::finish(const Outcome& outcome) {
         .tiling = reduction_->tiling(), .plan = plan_, .from = version_.id, .to = outcome.state.id};
     if (outcome.has_weight()) {
       output.update->chunks = reduction_->fragment();
-      output.update->results = std::move(results);
+      output.update->results = reduction_->spread(std::move(results));
     }
   }
   if (!outcome.error) {
@@ -125,7 +126,7 @@ Reception RoundRunner::on_transfer_header(const LinkKey& from, const FrameHeader
 std::optional<Donation> RoundRunner::answer(const LinkKey& from, const TransferFields& request) {
   const bool same_tiling = tiling_ && tiling_->id() == request.tiling;
   const Chunk* chunk = same_tiling ? tiling_->find(request.chunk) : nullptr;
-  if (chunk == nullptr) return std::nullopt;
+  if (chunk == nullptr || !mode_->keeps(*tiling_, *chunk)) return std::nullopt;
   if (from.island == context_.island) return fetcher_.pass_on(*chunk, request.version);
   if (fetcher_.fetching() || version_.round < request.round || version_.id == request.version) {
     return std::nullopt;

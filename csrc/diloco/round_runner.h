@@ -3,7 +3,7 @@
 //   start()   encodes the fragment and runs the all-reduce, again after each change of members;
 //   fetch()   downloads the run's state instead, if this island has fallen behind;
 //   adopt()   puts that in place of its own, after which the round starts with no weight;
-//   finish()  logs the committed update, and hands it to the training thread to apply.
+//   finish()  logs the committed update, and hands it over to be applied.
 //
 // It holds the mode, which is the rank's state, and donates from it to other islands meanwhile.
 // What comes before and after, on the training thread, is in schedule.h.

@@ -2,16 +2,21 @@
 // keeps the islands equal bit for bit.
 #pragma once
 
+#include <array>
+#include <utility>
+
 #include "base/buffer.h"
 #include "layout/tiling.h"
 #include "protocol/state_version.h"
 
 namespace zeroband {
 
+constexpr size_t kDecodedValues = 8 * kBlockValues;
+
 struct Update {
   std::shared_ptr<const Tiling> tiling;
   std::span<const Chunk> chunks;  // Empty if no steps lay behind the round: it moves nothing.
-  std::vector<Buffer> results;    // By chunk.
+  std::vector<Buffer> results;    // By chunk. Empty for those that another sharer keeps.
   RoundPlan plan;
   Id from = 0;
   Id to = 0;
@@ -29,6 +34,31 @@ inline size_t max_encoded_bytes(const Chunk& chunk, const Codec& codec) {
   size_t bytes = 0;
   for (const Piece& piece : chunk.pieces) bytes += codec.max_bytes(piece.count);
   return bytes;
+}
+
+// Calls visit(segment, values) for a chunk's encoding. It is decoded a little at a time, so that
+// the values never leave the first-level cache.
+template <class Visit>
+void for_each_decoded(const Tiling& tiling, const Chunk& chunk, const Codec& codec,
+                      const std::byte* encoded, Visit visit) {
+  alignas(64) std::array<float, kDecodedValues> decoded;  // NOLINT(*-member-init)
+  for (const Piece& piece : chunk.pieces) {
+    size_t begin = 0;  // Of `decoded`, in the piece.
+    size_t end = 0;
+    for (Segment rest : tiling.segments(piece)) {
+      while (rest.count > 0) {
+        if (rest.in_piece == end) {
+          begin = std::exchange(end, std::min(piece.count, end + decoded.size()));
+          encoded += codec.decode(encoded, std::span(decoded).first(end - begin));
+        }
+        Segment part = rest;
+        part.count = std::min(rest.count, end - rest.in_piece);
+        visit(part, std::span(decoded).subspan(part.in_piece - begin, part.count));
+        rest = {rest.shard, rest.in_piece + part.count, rest.in_shard + part.count,
+                rest.in_parameter + part.count, rest.count - part.count};
+      }
+    }
+  }
 }
 
 inline bool is_encoding_of(const Chunk& chunk, const Codec& codec, std::span<const std::byte> in) {

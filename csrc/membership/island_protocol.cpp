@@ -338,7 +338,10 @@ void IslandProtocol::advance_operation() {
 bool IslandProtocol::catch_up(const IslandView& own) {
   // A snapshot is of no use unless the run waits for it.
   if (offer_->pause_for_joins && own.role != Role::active && fetch_.target == 0) return false;
-  if (fetch_.target != view_->state.id) {
+  // A download that is whole can be adopted under any tiling.
+  const bool retiled = fetch_layouts_ != view_->layout_ids && report_.fetched != view_->state.id;
+  if (fetch_.target != view_->state.id || retiled) {
+    fetch_layouts_ = view_->layout_ids;
     fetch_ = {fetch_.serial + 1, view_->state.id, view_->state.round, report_.state.id};
     drop_tries();
     report_.fetched = 0;

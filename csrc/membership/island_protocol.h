@@ -114,6 +114,7 @@ class IslandProtocol {
   Id last_ballot_ = 0;
   Id call_ballot_ = 0;  // Of the try at the concurrent call.
   Fetch fetch_;
+  std::vector<Id> fetch_layouts_;
   std::optional<Time> blocked_since_;
   Reason waiting_;
   std::vector<Directive> directives_;

@@ -37,9 +37,8 @@ ShardArrays arrays_of(const Arrays& arrays) {
 
 Time from_seconds(double seconds) { return Time(static_cast<int64_t>(seconds * 1000)); }
 
-template <class T>
-std::shared_ptr<T> mode_for(const std::string& offer, uint32_t rank) {
-  return std::make_shared<T>(std::make_shared<LocalModel>(from_json<Offer>(offer), rank));
+std::shared_ptr<LocalModel> model_for(const std::string& offer, uint32_t rank) {
+  return std::make_shared<LocalModel>(from_json<Offer>(offer), rank);
 }
 
 template <class T>
@@ -73,12 +72,6 @@ void bind_kernels(py::module_& module) {
   module.def("decode", [](CodecId id, uintptr_t in, size_t count, uintptr_t out) {
     codec_of(id).decode(at<std::byte>(in), {at<float>(out), count});
   });
-  module.def(
-      "shift",
-      [](uintptr_t weights, uintptr_t anchor, uintptr_t sent, DType dtype, size_t count) {
-        shift(at<void>(weights), dtype, {at<float>(anchor), count}, at<void>(sent));
-      },
-      Unlocked());
   module.def("release_zeros",
              [](uintptr_t address, size_t size) { release_zeros({at<std::byte>(address), size}); });
   module.def(
@@ -89,6 +82,32 @@ void bind_kernels(py::module_& module) {
         return digest_box({at<float>(values), static_cast<size_t>(box.volume())}, box, shape);
       },
       Unlocked());
+}
+
+void bind_sharers(py::module_& module) {
+  using Mark = Sharers::Mark;
+  py::enum_<Mark>(module, "Mark")
+      .value("arrangement", Mark::arrangement)
+      .value("staged", Mark::staged)
+      .value("previewed", Mark::previewed)
+      .value("written", Mark::written);
+  py::class_<Sharers, std::shared_ptr<Sharers>>(module, "Sharers")
+      .def(py::init([](int descriptor, std::vector<uint32_t> firsts, uint32_t rank) {
+        return std::make_shared<Sharers>(std::make_shared<MemoryFile>(descriptor),
+                                         std::move(firsts), rank);
+      }))
+      .def_property_readonly("size", &Sharers::size)
+      .def_property_readonly("position", &Sharers::position)
+      .def("allocate", &Sharers::allocate)
+      .def("show", &Sharers::show)
+      .def("shown", &Sharers::shown)
+      .def(
+          "wait_until",
+          [](const Sharers& sharers, Mark mark, uint64_t value, double seconds) {
+            return sharers.wait_until(mark, value, from_seconds(seconds));
+          },
+          Unlocked())
+      .def("is_as_at_fork", &Sharers::is_as_at_fork);
 }
 
 void bind_state(py::module_& module) {
@@ -110,22 +129,27 @@ void bind_state(py::module_& module) {
              }
              return shards;
            })
-      .def(
-          "apply",
-          [](Mode& mode, Work& work, const Arrays& out) {
-            if (const auto update = std::exchange(work.result().round.update, std::nullopt)) {
-              mode.apply(*update, arrays_of(out));
-            }
-          },
-          Unlocked());
+      .def("sharers", &Mode::sharers);
   py::class_<OuterOptimizer, Mode, std::shared_ptr<OuterOptimizer>>(module, "OuterOptimizer")
-      .def(py::init(&mode_for<OuterOptimizer>))
+      .def(py::init([](const std::string& offer, uint32_t rank, std::shared_ptr<Sharers> sharers) {
+        return std::make_shared<OuterOptimizer>(model_for(offer, rank), std::move(sharers));
+      }))
       .def("seal", &OuterOptimizer::seal, Unlocked())
       .def("seals", &OuterOptimizer::seals, Unlocked())
       .def("anchor", &OuterOptimizer::anchor)
       .def("momentum", &OuterOptimizer::momentum);
   py::class_<GradientMean, Mode, std::shared_ptr<GradientMean>>(module, "GradientMean")
-      .def(py::init(&mode_for<GradientMean>));
+      .def(py::init([](const std::string& offer, uint32_t rank) {
+        return std::make_shared<GradientMean>(model_for(offer, rank));
+      }));
+  py::class_<Stepped>(module, "Stepped")
+      .def(
+          "wait",
+          [](const Stepped& stepped, double seconds) {
+            return stepped.wait_for(from_seconds(seconds)) == std::future_status::ready;
+          },
+          Unlocked())
+      .def("seals", [](const Stepped& stepped) { return stepped.get(); });
   py::enum_<Work::Status>(module, "WorkStatus")
       .value("pending", Work::Status::pending)
       .value("needs_snapshot", Work::Status::needs_snapshot)
@@ -278,11 +302,28 @@ void bind_session(py::module_& module) {
            [](Session& session, Id state, Id part) { session.add_to_checksum({state, part}); })
       .def("submit",
            [](Session& session, Operation operation, std::string note, const Arrays& given,
-              Id digest) {
+              Id digest, bool held) {
              operation.note = std::move(note);
-             return session.submit(
-                 {.operation = std::move(operation), .input = {arrays_of(given), digest}});
+             return session.submit({.operation = std::move(operation),
+                                    .input = {arrays_of(given), digest},
+                                    .held = held});
            })
+      .def(
+          "release",
+          [](Session& session, std::shared_ptr<Work> work, std::shared_ptr<Mode> mode,
+             const Arrays& given, const Arrays& out, uint64_t round) {
+            session.release(std::move(work), std::move(mode), arrays_of(given), arrays_of(out),
+                            round);
+          },
+          Unlocked())
+      .def(
+          "step",
+          [](Session& session, std::shared_ptr<Work> work, std::shared_ptr<Mode> mode,
+             const Arrays& out, double seconds) {
+            return session.step(std::move(work), std::move(mode), arrays_of(out),
+                                from_seconds(seconds));
+          },
+          Unlocked())
       .def("sum_doubles",
            [](Session& session, std::string purpose, Buffer data) {
              return session.submit(request_for({.kind = CallKind::all_reduce,
@@ -342,6 +383,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("same_objects", python::same_objects);
   python::bind_kernels(module);
   python::bind_layout(module);
+  python::bind_sharers(module);
   python::bind_state(module);
   python::bind_signals(module);
   python::bind_schedule_records(module);

@@ -47,9 +47,21 @@ void DataPlane::attach(std::shared_ptr<Mode> mode, StateVersion version) {
 
 void DataPlane::submit(Request request) {
   if (failure_) return request.work->complete({.outcome = {.error = failure_}});
-  tell_rank_zero_(request.operation);
   requests_.push_back(std::move(request));
+  tell_operations();
   if (requests_.size() == 1) post_queue();
+}
+
+void DataPlane::release(const std::shared_ptr<Work>& work) {
+  for (Request& request : requests_) request.held = request.held && request.work != work;
+  tell_operations();
+}
+
+void DataPlane::tell_operations() {
+  for (Request& request : requests_) {
+    if (request.held) return;
+    if (!std::exchange(request.told, true)) tell_rank_zero_(request.operation);
+  }
 }
 
 void DataPlane::provide_snapshot(const std::shared_ptr<Work>& work, const Buffer& snapshot) {

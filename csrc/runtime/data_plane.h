@@ -15,8 +15,10 @@ namespace zeroband {
 struct Request {
   Operation operation;
   std::shared_ptr<Work> work = std::make_shared<Work>();
-  Call call;         // For a call.
-  RoundInput input;  // For a round.
+  Call call;          // For a call.
+  RoundInput input;   // For a round.
+  bool held = false;  // It has its place in the queue, but its input is not ready.
+  bool told = false;  // To rank 0.
 };
 
 Request request_for(Call call);
@@ -35,6 +37,7 @@ class DataPlane {
   void prepare_for_calls();
   void attach(std::shared_ptr<Mode> mode, StateVersion version);
   void submit(Request request);
+  void release(const std::shared_ptr<Work>& work);
   void provide_snapshot(const std::shared_ptr<Work>& work, const Buffer& snapshot);
   void set_metrics(const Metrics& metrics) { monitor_.set_metrics(metrics); }
   // Once every rank has given its part for one state, the sum appears in the status of each.
@@ -53,6 +56,7 @@ class DataPlane {
   void finish(const Finish& finish);
   void halt(const Reason& reason);
   void post_queue();
+  void tell_operations();
 
   Reducer& reducer_for(const LinkKey& link);
   Reception on_header(const LinkKey& from, const FrameHeader& header);

@@ -52,7 +52,10 @@ class Session::Threads {
         control_("zb-control", [this](const std::string& error) { fail(error); }),
         data_("zb-data", [this](const std::string& error) { fail(error); }),
         workers_(config.workers, [this](Loop::Task task) { data_.post(std::move(task)); }),
-        heartbeats_(config.profile, clock_now()) {
+        heartbeats_(config.profile, clock_now()),
+        stepper_({config.workers, Time(config.profile.round_timeout_ms), [this](Checksum part) {
+                    on_data_plane([part](DataPlane& plane) { plane.add_to_checksum(part); });
+                  }}) {
     // Within one task of the control loop, so that nothing reaches the channel before it exists.
     control_.call([&] {
       data_.call([&] { open_data_side(config); });
@@ -74,6 +77,8 @@ class Session::Threads {
   void on_island(std::function<void(IslandProtocol&)> change) {
     control_.post([this, change = std::move(change)] { channel_->update_island(change); });
   }
+
+  Stepper& stepper() { return stepper_; }
 
   void close() {
     control_.call([&] { leave(); });
@@ -175,6 +180,7 @@ class Session::Threads {
   std::optional<Time> heeded_;
   std::optional<Timer> sigterm_timer_;
   bool met_other_release_ = false;
+  Stepper stepper_;
 };
 
 Session::Session(SessionConfig config, const Access& access)
@@ -239,6 +245,26 @@ std::shared_ptr<Work> Session::submit(Request request) {
   });
   if (!open) work->complete({.outcome = {.error = {kClosed}}});
   return work;
+}
+
+void Session::release(std::shared_ptr<Work> work, std::shared_ptr<Mode> mode, ShardArrays given,
+                      ShardArrays out, uint64_t round) {
+  with_threads([&](Threads& threads) {
+    const auto start = [&threads, work] {
+      threads.on_data_plane([work](DataPlane& data_plane) { data_plane.release(work); });
+    };
+    threads.stepper().preview(start, std::move(work), std::move(mode), std::move(given),
+                              std::move(out), round);
+  });
+}
+
+std::optional<Stepped> Session::step(std::shared_ptr<Work> work, std::shared_ptr<Mode> mode,
+                                     ShardArrays out, Time patience) {
+  std::optional<Stepped> stepped;
+  with_threads([&](Threads& threads) {
+    stepped = threads.stepper().step(std::move(work), std::move(mode), std::move(out), patience);
+  });
+  return stepped;
 }
 
 void Session::provide_snapshot(std::shared_ptr<Work> work, Buffer snapshot) {

@@ -1,12 +1,14 @@
 // One rank's connection to a run, for use from the caller's threads.
 //
 // Behind it are a control thread for membership and heartbeats, a data thread for transfers, and
-// workers for arithmetic. So neither long work nor the GIL can make an island look dead.
+// the stepper and workers for arithmetic. So neither long work nor the GIL can make an island look
+// dead.
 #pragma once
 
 #include "runtime/access.h"
 #include "runtime/call_session.h"
 #include "runtime/data_plane.h"
+#include "runtime/stepper.h"
 
 namespace zeroband {
 
@@ -26,6 +28,12 @@ class Session final : public CallSession {
   // told so, and any other is refused.
   void attach(const std::shared_ptr<Mode>& mode, const StateVersion& version, bool adaptable);
   std::shared_ptr<Work> submit(Request request);
+  // For a held request. The rest is as in Stepper::preview().
+  void release(std::shared_ptr<Work> work, std::shared_ptr<Mode> mode, ShardArrays given,
+               ShardArrays out, uint64_t round);
+  // As Stepper::step(). Nothing, too, once the session is closed.
+  std::optional<Stepped> step(std::shared_ptr<Work> work, std::shared_ptr<Mode> mode,
+                              ShardArrays out, Time patience);
   void provide_snapshot(std::shared_ptr<Work> work, Buffer snapshot);
   void set_metrics(Metrics metrics);
   void add_to_checksum(Checksum part);

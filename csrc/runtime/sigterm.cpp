@@ -18,17 +18,24 @@ namespace {
 using SignalAction = struct sigaction;
 
 constexpr int kGoodbyeMilliseconds = 500;
+constexpr int kDelayMilliseconds = 20'000;
 
 // All that the handler touches is atomic and lock-free.
 struct SigtermState {
   std::atomic<const SignalAction*> displaced = nullptr;
   std::atomic<Time::rep> came_at = -1;
   std::atomic<int> listeners = 0;
+  std::atomic<int> delays = 0;
   std::atomic<pid_t> process = 0;  // A forked child inherits the handler, but no listener.
   std::atomic<bool> fatal = false;
   std::atomic<bool> handling = false;
 };
 constinit SigtermState sigterm;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
+
+void wait_for_none(const std::atomic<int>& count, int milliseconds) {
+  if (getpid() != sigterm.process) return;
+  for (int waited = 0; waited < milliseconds && count > 0; ++waited) poll(nullptr, 0, 1);
+}
 
 void on_sigterm(int number, siginfo_t* info, void* context) {
   if (sigterm.handling.exchange(true)) return;  // The displaced handler has called back.
@@ -36,8 +43,8 @@ void on_sigterm(int number, siginfo_t* info, void* context) {
   const SignalAction& next = *sigterm.displaced;
   if (next.sa_handler == SIG_DFL) {
     sigterm.fatal = true;
-    const int patience = getpid() == sigterm.process ? kGoodbyeMilliseconds : 0;
-    for (int waited = 0; waited < patience && sigterm.listeners > 0; ++waited) poll(nullptr, 0, 1);
+    wait_for_none(sigterm.listeners, kGoodbyeMilliseconds);
+    wait_for_none(sigterm.delays, kDelayMilliseconds);
     sigaction(number, &next, nullptr);
     static_cast<void>(raise(number));
   } else if ((next.sa_flags & SA_SIGINFO) != 0) {
@@ -75,8 +82,12 @@ void watch_sigterm() {
   sigaction(SIGTERM, &present, nullptr);
 }
 
+SigtermDelay::SigtermDelay() { ++sigterm.delays; }
+
+SigtermDelay::~SigtermDelay() { --sigterm.delays; }
+
 SigtermListener::SigtermListener() : made_(clock_now()) {
-  if (sigterm.process.exchange(getpid()) != getpid()) sigterm.listeners = 0;
+  if (sigterm.process.exchange(getpid()) != getpid()) sigterm.listeners = sigterm.delays = 0;
   ++sigterm.listeners;
 }
 

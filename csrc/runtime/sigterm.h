@@ -16,6 +16,15 @@ void note_sigterm();
 // When the latest came; negative if none has.
 Time latest_sigterm();
 
+// While one lives, a SIGTERM that would end the process waits, for up to 20 s.
+class SigtermDelay {
+ public:
+  SigtermDelay();
+  SigtermDelay(const SigtermDelay&) = delete;
+  SigtermDelay& operator=(const SigtermDelay&) = delete;
+  ~SigtermDelay();
+};
+
 // One session's view of the signal.
 class SigtermListener {
  public:

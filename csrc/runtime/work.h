@@ -26,6 +26,11 @@ class Work {
     }
     return status_ == Status::done ? status_ : std::exchange(status_, Status::pending);
   }
+  // Leaves a need for a snapshot to the other waiter.
+  void wait_until_done() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return status_ == Status::done; });
+  }
   // Only once it is done.
   Result& result() { return result_; }
 

@@ -29,13 +29,13 @@ Download::Download(Transport& transport, BufferPool& pool, std::shared_ptr<const
       tiling_(std::move(tiling)),
       into_(into),
       requests_(requests),
-      origins_(std::move(origins)),
-      unseen_(tiling_->chunks().size()),
-      off_target_(unseen_) {
+      origins_(std::move(origins)) {
   for (const Chunk& chunk : tiling_->chunks()) {
+    if (into_.keeps(*tiling_, chunk)) kept_.push_back(entries_.size());
     entries_.push_back({.supplier = origins_.supplier(chunk), .version = base});
     if (is_remote(entries_.back())) round_bytes_ += into_.bytes_per_round(chunk);
   }
+  unseen_ = off_target_ = kept_.size();
 }
 
 size_t Download::index_of(const Chunk& chunk) const {
@@ -49,7 +49,7 @@ Id Download::version_of(uint32_t chunk_id) const {
 
 double Download::fraction() const {
   if (unseen_ == 0) return 1;
-  return 1 - (static_cast<double>(unseen_) / static_cast<double>(entries_.size()));
+  return 1 - (static_cast<double>(unseen_) / static_cast<double>(kept_.size()));
 }
 
 // On a slow link, the chunks that arrive side by side can hold several rounds' bytes. The run must
@@ -78,7 +78,7 @@ void Download::aim(Id target, uint64_t round) {
   round_ = round;
   queues_.clear();
   off_target_ = remote_off_target_ = 0;
-  for (size_t index = 0; index < entries_.size(); ++index) {
+  for (const size_t index : kept_) {
     Entry& entry = entries_[index];
     if (entry.seen && entry.version == target) {
       release(entry);  // A reply would take it past the target after it has been counted.
@@ -116,7 +116,7 @@ void Download::tick() {
 }
 
 void Download::forget(const std::function<bool(const LinkKey&)>& lost) {
-  for (size_t index = 0; index < entries_.size(); ++index) {
+  for (const size_t index : kept_) {
     Entry& entry = entries_[index];
     if (entry.request == 0 || !lost(entry.source)) continue;
     release(entry);

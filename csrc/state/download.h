@@ -4,8 +4,8 @@
 // committed updates since, or with the chunk itself. So donors keep no record of a download, may
 // be at different rounds, and may die. The download is complete when all chunks are at the target.
 //
-// One rank of the island, the chunk's supplier, fetches it from outside, and its replicas fetch it
-// from that rank.
+// One rank of the island, the chunk's supplier, fetches it from outside, and its keepers on other
+// hosts fetch it from that rank.
 #pragma once
 
 #include <deque>
@@ -92,10 +92,11 @@ class Download {
   uint64_t& requests_;
   Origins origins_;
   std::vector<Entry> entries_;
+  std::vector<size_t> kept_;  // Those that this rank fetches.
   Id target_ = 0;
   uint64_t round_ = 0;
-  size_t unseen_;
-  size_t off_target_;
+  size_t unseen_ = 0;
+  size_t off_target_ = 0;
   size_t remote_off_target_ = 0;
   std::map<uint32_t, Queues> queues_;
   std::map<LinkKey, size_t> loads_;

@@ -19,22 +19,22 @@ void Fetcher::on_view(const View& view, std::shared_ptr<const Tiling> tiling, Id
              std::ranges::find(donors_, link.island, &Participant::island) == donors_.end();
     });
   }
-  if (make_blank_ && !(download_ && download_->complete())) aim();
+  if (is_current() && !download_->complete()) download_->aim(fetch_.target, fetch_.round);
 }
 
-void Fetcher::fetch(const Fetch& fetch, std::function<std::shared_ptr<RunState>()> make_blank) {
+bool Fetcher::is_current() const {
+  return download_ && tiling_ && download_->tiling().id() == tiling_->id();
+}
+
+// Chunks are numbered by the tiling, so a download cannot go on under another. Only this begins
+// one, and so all of an island's ranks begin the same downloads.
+void Fetcher::fetch(const Fetch& fetch,
+                    const std::function<std::shared_ptr<RunState>()>& make_blank) {
+  if (!tiling_) throw PeerError("the coordinator began a download without this island's layout");
   fetch_ = fetch;
-  make_blank_ = std::move(make_blank);
-  aim();
-}
-
-// Chunks are numbered by the tiling, so a download cannot outlive it.
-void Fetcher::aim() {
-  if (!tiling_) return;
-  if (!download_ || download_->tiling().id() != tiling_->id()) {
-    download_.reset();
-    into_.reset();
-    into_ = make_blank_();
+  if (!is_current()) {
+    stop();
+    into_ = make_blank();
     const Download::Origins origins{
         context_.rank,
         [this](const Chunk& chunk) { return into_->transfer_rank(*tiling_, chunk, layout_); },
@@ -48,7 +48,6 @@ void Fetcher::aim() {
 void Fetcher::stop() {
   download_.reset();
   into_.reset();
-  make_blank_ = nullptr;
 }
 
 void Fetcher::tick() {
@@ -79,15 +78,9 @@ std::vector<LinkKey> Fetcher::sources_of(const Chunk& chunk) const {
 }
 
 std::optional<Donation> Fetcher::pass_on(const Chunk& chunk, Id have) {
-  if (!download_) return std::nullopt;
-  // A complete download is kept through a change of tiling, and then serves the new chunks too.
-  const bool same_chunks = download_->tiling().id() == tiling_->id();
-  const Id partial = same_chunks ? download_->version_of(chunk.id) : 0;
-  const Id version = download_->complete() ? fetch_.target : partial;
+  const Id version = is_current() ? download_->version_of(chunk.id) : 0;
   if (version == 0 || version == have) return std::nullopt;
-  std::optional<Buffer> bytes = into_->pass_on(*tiling_, chunk, context_.pool);
-  if (!bytes) return std::nullopt;
-  return Donation{FrameType::state, version, std::move(*bytes)};
+  return Donation{FrameType::state, version, into_->pass_on(*tiling_, chunk, context_.pool)};
 }
 
 Reception Fetcher::on_header(const LinkKey& from, const FrameHeader& header) {

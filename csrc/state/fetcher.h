@@ -14,7 +14,7 @@ class Fetcher {
   // `tiling` is null if the view has no place for this island's layout, which is `layout`.
   void on_view(const View& view, std::shared_ptr<const Tiling> tiling, Id layout);
   // `make_blank` gives the state to fetch into, whenever a download begins from nothing.
-  void fetch(const Fetch& fetch, std::function<std::shared_ptr<RunState>()> make_blank);
+  void fetch(const Fetch& fetch, const std::function<std::shared_ptr<RunState>()>& make_blank);
   void stop();
   void tick();
 
@@ -33,7 +33,7 @@ class Fetcher {
   [[nodiscard]] double fraction() const { return download_ ? download_->fraction() : 0; }
 
  private:
-  void aim();
+  [[nodiscard]] bool is_current() const;
   [[nodiscard]] std::vector<LinkKey> sources_of(const Chunk& chunk) const;
 
   RankContext context_;
@@ -41,7 +41,6 @@ class Fetcher {
   Id layout_ = 0;
   std::vector<Participant> donors_;
   Fetch fetch_;
-  std::function<std::shared_ptr<RunState>()> make_blank_;
   std::shared_ptr<RunState> into_;
   uint64_t requests_ = 0;
   std::optional<Download> download_;

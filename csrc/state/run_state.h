@@ -19,6 +19,8 @@ class RunState {
  public:
   virtual ~RunState() = default;
 
+  // False if another rank writes the chunk, to memory that the two share.
+  [[nodiscard]] virtual bool keeps(const Tiling& tiling, const Chunk& chunk) const = 0;
   // In an island of this layout, the rank at which the chunk crosses between islands.
   [[nodiscard]] virtual uint32_t transfer_rank(const Tiling& tiling, const Chunk& chunk,
                                                Id layout) const = 0;
@@ -28,8 +30,7 @@ class RunState {
   virtual std::optional<Donation> donate(const Tiling& tiling, const Chunk& chunk, Id have,
                                          Id committed, BufferPool& pool) = 0;
   // A chunk of a state that is being fetched, for another replica in this island.
-  virtual std::optional<Buffer> pass_on(const Tiling& tiling, const Chunk& chunk,
-                                        BufferPool& pool) = 0;
+  virtual Buffer pass_on(const Tiling& tiling, const Chunk& chunk, BufferPool& pool) const = 0;
 
   // What an average round adds to a download that has the chunk already.
   [[nodiscard]] virtual double bytes_per_round(const Chunk& /*chunk*/) const { return 0; }

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -39,23 +39,53 @@ def _readable(local: Tensor) -> Tensor | None:
     return None if local.is_quantized else local.reshape(-1).view(torch.uint8)
 
 
-@torch.no_grad()
+class HostCopies:
+    """Of small tensors that nothing else writes to. Only `wait` waits for a device."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._copies = [each.to("cpu", non_blocking=True) for each in tensors]
+        devices = {each.device for each in tensors if not each.is_cpu}
+        self._events = [torch.accelerator.current_stream(each).record_event() for each in devices]
+        self.on_host = not devices
+
+    def wait(self) -> list[Tensor]:
+        for event in self._events:
+            if not event.query():
+                event.synchronize()
+        return self._copies
+
+
+class Sample:
+    """A float32 row on the host for each local tensor; zeros where there is nothing to read.
+
+    It has the values as they are when it is made, however late `rows` is read.
+    """
+
+    @torch.no_grad()
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        listed = [_readable(each) for each in tensors]
+        groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+        for row, local in enumerate(listed):
+            if local is not None and (count := local.numel()):
+                device = local.device
+                groups[device, local.dtype][row] = local.take(positions_in(count, device))
+        self._count, self._groups = len(listed), [list(group) for group in groups.values()]
+        # One copy for each device, not one for each tensor.
+        self.copies = HostCopies([torch.stack(list(group.values())) for group in groups.values()])
+
+    @functools.cached_property
+    def rows(self) -> Tensor:
+        blocks = [each.float() for each in self.copies.wait()]
+        if len(blocks) == 1 and len(blocks[0]) == self._count:
+            return blocks[0].nan_to_num()
+        rows = torch.zeros(self._count, VALUES, dtype=torch.float32, device="cpu")
+        for group, block in zip(self._groups, blocks, strict=True):
+            rows[group] = block
+        return rows.nan_to_num_()
+
+
 def take(tensors: Iterable[Tensor]) -> Tensor:
-    """A float32 row on the host for each local tensor; zeros where there is nothing to read."""
-    listed = [_readable(each) for each in tensors]
-    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
-    for row, local in enumerate(listed):
-        if local is not None and (count := local.numel()):
-            device = local.device
-            groups[device, local.dtype][row] = local.take(positions_in(count, device))
-    # One copy for each device, not one for each tensor.
-    blocks = [torch.stack(list(group.values())).cpu().float() for group in groups.values()]
-    if len(blocks) == 1 and len(blocks[0]) == len(listed):
-        return blocks[0].nan_to_num_()
-    rows = torch.zeros(len(listed), VALUES, dtype=torch.float32, device="cpu")
-    for group, block in zip(groups.values(), blocks, strict=True):
-        rows[list(group)] = block
-    return rows.nan_to_num_()
+    return Sample(tensors).rows
 
 
 def on_device(local: Tensor) -> Tensor | None:

@@ -236,6 +236,18 @@ class Session:
             error.cause = cause
         return error
 
+    def loss_of_a_rank(self) -> Exception:
+        """For a wait on this host that has failed."""
+        if self._hears_sigterm_soon():
+            return TerminatedError()
+        reason = self.status()["failure"]
+        if reason["text"] and not self.closed:
+            return self.failure(**reason)
+        return self.failure(
+            "this island has left the run: a rank has exited, or has kept the others on its host "
+            "waiting for ZEROBAND_ROUND_TIMEOUT"
+        )
+
     def wait_for_view(self, started: bool) -> None:
         _core.watch_sigterm()
         with self._reporter.waiting():
@@ -268,9 +280,14 @@ class Session:
         return outcome
 
     def submit(
-        self, operation: _core.Operation, note: str = "", arrays: Any = (), digest: int = 0
+        self,
+        operation: _core.Operation,
+        note: str = "",
+        arrays: Any = (),
+        digest: int = 0,
+        held: bool = False,
     ) -> _core.Work:
-        return self.core.submit(operation, note, arrays, digest)
+        return self.core.submit(operation, note, arrays, digest, held)
 
     def sum(self, purpose: str, values: _core.Buffer) -> list[Json]:
         """Sums float64 values in place, over the islands that make this call, which it returns."""

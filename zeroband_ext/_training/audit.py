@@ -2,10 +2,13 @@
 
 It runs at a round and on the step after. It asks whether a round's write is still there, and
 whether replicas and islands agree. `coverage` asks whether rounds leave anything out.
+
+Samples from a device are judged at the next round, when they have long arrived, so that no step
+waits for them.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ from zeroband_ext._config.log import log, printable
 from zeroband_ext._model import samples
 from zeroband_ext._model.local_parameters import EncodedLocalParameter, LocalParameter
 from zeroband_ext._model.masters import MasterLocalParameter
+from zeroband_ext._model.samples import Sample
 from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training.coverage import stored
 from zeroband_ext._training.fingerprints import identify
@@ -53,8 +57,11 @@ class Audit:
         self._names: dict[str, list[str]] = {}
         self._sent = self._digests, self._names
         self._warned_of_edits = False
+        self._due: deque[Callable[[], None]] = deque()
+        self._vouches = False  # Some of what is due makes digests.
 
     def watch(self, local_parameters: Sequence[LocalParameter]) -> None:
+        self._catch_up()
         self._local_parameters = [each for each in local_parameters if each.shards]
         counts = torch.tensor(
             [stored(each).numel() for each in self._local_parameters], device="cpu"
@@ -64,13 +71,23 @@ class Audit:
         self._acquitted = False  # The optimizers have been seen to start from the weights.
         self._suspect: tuple[LocalParameter, float] | None = None
         self._probe: StepProbe | None = None
-        self._before_step: Tensor | None = None
-        self._written: Tensor | None = None
+        self._before_step: Sample | None = None
+        self._written: Sample | None = None
 
-    def _sample(self) -> Tensor:
-        return samples.take(map(stored, self._local_parameters))
+    def _sample(self) -> Sample:
+        return Sample(map(stored, self._local_parameters))
+
+    def _when_read(self, sample: Sample, judge: Callable[[], None]) -> None:
+        self._due.append(judge)
+        if sample.copies.on_host:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._due:
+            self._due.popleft()()
 
     def before_write(self) -> None:
+        self._catch_up()
         self._before = self._sample()
 
     def after_write(
@@ -79,11 +96,10 @@ class Audit:
         """Every island now has the same values in `equal`, and will in the `modules`' tensors."""
         if self._awaits == "next step":
             self._undoing.end()
+        before, before_step = self._before, self._before_step
         self._written = written = self._sample()
-        step = None if self._before_step is None else self._before - self._before_step
-        self._undoing.begin(self._before, written, step)
         self._awaits, self._before_step = "step", None
-        self._state, self._modules = state, modules
+        self._state, self._modules, self._vouches = state, modules, bool(equal)
         rows = {local_parameter: row for row, local_parameter in enumerate(self._local_parameters)}
         whole = [
             slot
@@ -93,7 +109,13 @@ class Audit:
         ]
         self._digests, self._names = {}, {}
         self._whole = whole, [rows[slot.local_parameter] for slot in whole]
-        self._vouch_for_whole(written, "")
+
+        def begin() -> None:
+            step = None if before_step is None else before.rows - before_step.rows
+            self._undoing.begin(before.rows, written.rows, step)
+            self._vouch_for_whole(written.rows, "")
+
+        self._when_read(written, begin)
 
     def _vouch_for_whole(self, sample: Tensor, mark: str) -> None:
         slots, rows = self._whole
@@ -131,37 +153,46 @@ class Audit:
     def _look_before_step(self, will_write: bool) -> None:
         now = self._latest = self._sample()
         self._before_step = now if will_write else None
-        if self._awaits == "step":
-            self._awaits = "end of step"
+        awaited = self._awaits
+        self._awaits = {"step": "end of step", "next step": ""}.get(awaited, awaited)
+        if awaited == "step":
             self._vouch_for_modules()
-            if not self._warned_of_edits:
-                self._vouch_for_whole(now, AFTER_SCRIPT)
-            self._judge(self._undoing.after_script(now))
-        elif self._awaits == "next step":
-            self._awaits = ""
-            self._judge(self._undoing.after_script(now))
-            self._undoing.end()
+
+        def judge() -> None:
+            if awaited == "step" and not self._warned_of_edits:
+                self._vouch_for_whole(now.rows, AFTER_SCRIPT)
+            self._judge(self._undoing.after_script(now.rows))
+            if awaited == "next step":
+                self._undoing.end()
+
+        if awaited in ("step", "next step"):
+            self._when_read(now, judge)
 
     def step_ends(self, trusted: bool) -> None:
         if (probe := self._probe) is not None:
-            self._probe, self._acquitted = None, True
+            self._catch_up()
+            self._probe, self._suspect, self._acquitted = None, None, True
             self._undoing.acquit()
             if not probe.was_kept():
                 self._session.fault(UNDONE.format(name=probe.local_parameter.name))
-        if self._awaits == "end of step":
-            self._awaits, now = "next step", self._sample()
-            if (row := self._undoing.after_step(now, trusted or self._acquitted)) is not None:
-                self._suspect = (
-                    self._local_parameters[row],
-                    float((now - self._latest)[row].abs().max()),
-                )
+        if self._awaits != "end of step":
+            return
+        self._awaits, now, before = "next step", self._sample(), self._latest
+
+        def judge() -> None:
+            if (row := self._undoing.after_step(now.rows, trusted or self._acquitted)) is not None:
+                step = float((now.rows - before.rows)[row].abs().max())
+                self._suspect = self._local_parameters[row], step
+
+        self._when_read(now, judge)
 
     def _vouch_for_modules(self) -> None:
         """Only now has a stack copied its masters out. Its ranks may hold any part of a tensor."""
         ranks, local_parameters = self._session.ranks, self._modules
         if local_parameters and ranks.rank in (0, ranks.size - 1):
             labels = [f"{each.name} {stored(each).shape} {ranks.rank}" for each in local_parameters]
-            self._vouch(local_parameters, labels, samples.take(map(stored, local_parameters)))
+            sample = Sample(map(stored, local_parameters))
+            self._when_read(sample, lambda: self._vouch(local_parameters, labels, sample.rows))
 
     def _judge(self, row: int | None) -> None:
         if row is not None:
@@ -172,14 +203,16 @@ class Audit:
 
     def rewritten(self) -> list[LocalParameter]:
         """The tensors that are not as the latest round left them, even in a narrower dtype."""
-        if (written := self._written) is None:
+        if (latest := self._written) is None:
             return []
-        now = self._sample()
+        now, written = self._sample().rows, latest.rows
         same = (now == written) | (now == written.bfloat16()) | (now == written.half())
         changed = ~same.all(1) & now.any(1)  # Memory that has been freed reads as zeros.
         return [self._local_parameters[row] for row in changed.nonzero().flatten().tolist()]
 
     def note(self) -> Json:
+        if self._vouches:
+            self._catch_up()
         self._sent = self._digests, self._names
         return {"digests": self._digests} if self._digests else {}
 

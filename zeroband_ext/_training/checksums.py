@@ -5,9 +5,10 @@ same number under any sharding. A save cannot consult other ranks, so the island
 in the background after each round.
 """
 
+import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from zeroband_ext import _core
 from zeroband_ext._model.local_parameters import LocalParameter
@@ -31,7 +32,7 @@ class StateChecksums:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._state = 0
-        self._seals: list[int] = []
+        self._seals: Callable[[], list[int] | None] = list
         self._total: int | None = 0
         self._shapes = 0
         self._counted: list[bool] = []
@@ -41,18 +42,26 @@ class StateChecksums:
         self._shapes = fingerprint_of([each["shape"] for each in model["parameters"]])
 
     def note(self, mode: _core.Mode, state: int) -> None:
-        """Every rank calls it whenever the state, or its id, has changed."""
-        if not isinstance(mode, _core.OuterOptimizer) or state == 0:
-            return
-        self._state, self._seals = state, mode.seals()
-        own = zip(self._seals, self._counted, strict=True)
-        part = sum(seal for seal, counted in own if counted) % 2**64
-        self._total = part if self._session.ranks.size == 1 else None
-        if self._total is None:
-            self._session.core.add_to_checksum(state, part)
+        """Every rank calls it when it has made a state, or has given it another id."""
+        if isinstance(mode, _core.OuterOptimizer) and state != 0:
+            seals = mode.seals()
+            self.follow(mode, state, lambda: seals)
+            own = zip(seals, self._counted, strict=True)
+            self._session.core.add_to_checksum(
+                state, sum(s for s, counted in own if counted) % 2**64
+            )
+
+    def follow(self, mode: _core.Mode, state: int, seals: Callable[[], list[int] | None]) -> None:
+        """After an outer step has begun, whose part of the checksum the core adds by itself."""
+        if isinstance(mode, _core.OuterOptimizer) and state != 0:
+            self._state, self._seals, self._total = state, functools.cache(seals), None
 
     def total(self) -> int:
         """The other ranks take the same outer step at the same time, so the wait is short."""
+        if self._total is None:
+            seals = self._seals()
+            if seals is None or self._session.ranks.size == 1:
+                self._total = sum(seals or ()) % 2**64
         session, began = self._session, time.monotonic()
         while self._total is None:
             status = session.status()
@@ -70,5 +79,6 @@ class StateChecksums:
         """Without what is in flight."""
         if not self._state:
             return Checksums()
-        own = self._seals[slots[0]] if record.is_saved_whole(local_parameter) else 0
+        seals = self._seals()
+        own = seals[slots[0]] if seals and record.is_saved_whole(local_parameter) else 0
         return Checksums(self.total(), self._shapes, own)

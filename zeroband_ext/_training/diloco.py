@@ -2,9 +2,7 @@
 
 import json
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import starmap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,14 +13,14 @@ from zeroband_ext._config.settings import Settings
 from zeroband_ext._core import Effect, Occasion, StepAction
 from zeroband_ext._model.local_parameters import LocalParameter, Shard
 from zeroband_ext._session.session import Json, Session
-from zeroband_ext._training import damage, record, signals, staging
+from zeroband_ext._training import damage, record, sharing, signals, staging
 from zeroband_ext._training.audit import Audit
 from zeroband_ext._training.changes import Bases, Load
 from zeroband_ext._training.copies import Copies
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.record import Entry
 from zeroband_ext._training.rewrites import Rewrites
-from zeroband_ext._training.round_in_flight import RoundInFlight
+from zeroband_ext._training.round_in_flight import Arrays, RoundInFlight
 from zeroband_ext._training.saves import Save, Saves
 from zeroband_ext._training.selection import MOMENT
 from zeroband_ext._training.trainer import Source, Trainer
@@ -41,30 +39,45 @@ class DiLoCoTrainer(Trainer):
         self.copies = Copies()
         self.rewrites = Rewrites()
         self._saves = Saves()
-        self._copier = staging.Copier()
+        self.sees_steps_begin = False  # Or else only their ends.
         self._stepped_at: float | None = None  # The latest step's end, plus waits since.
         self._adoptions = 0
         self._joined_trained_run = False
         self._must_join = False  # It stays so if SIGTERM cuts the join short.
 
     def _make_mode(self, offer: Json) -> _core.Mode:
-        return _core.OuterOptimizer(json.dumps(offer), self.session.ranks.rank)
+        ranks = self.session.ranks
+        sharers = sharing.agree(ranks, offer["layout"]["groups"])
+        return _core.OuterOptimizer(json.dumps(offer), ranks.rank, sharers)
 
     def _use(self, mode: _core.Mode | None) -> None:
         assert isinstance(mode, _core.OuterOptimizer)
         self._mode = self._outer = mode
-        self._anchor = staging.floats_of(mode.anchor())
-        self._momentum = staging.floats_of(mode.momentum())
+        self._state = staging.floats_of(mode.anchor()), staging.floats_of(mode.momentum())
+
+    @property
+    def _anchor(self) -> Tensor:
+        self._outer_steps.settle()
+        return self._state[0]
+
+    @property
+    def _momentum(self) -> Tensor:
+        self._outer_steps.settle()
+        return self._state[1]
 
     def _arrays(self, slot: Slot) -> dict[str, Tensor]:
         return {record.ANCHOR: self._anchor[slot.span], record.MOMENTUM: self._momentum[slot.span]}
 
     def _fill(self, source: Source) -> Iterable[tuple[Shard, Tensor]]:
+        def fill(parts: Iterable[tuple[int, slice]]) -> None:
+            for index, part in parts:
+                arrays = self._arrays(slot := self._slots[index])
+                for key, given in source(slot).items():
+                    arrays[key][part].copy_(staging.values_of(*given)[part])
+
         self._use(self._mode)
-        for slot in self._slots:
-            given = source(slot)
-            for key, array in self._arrays(slot).items():
-                staging.read_into(array, *given[key]) if key in given else array.zero_()
+        sharers, counts = self._mode.sharers(), [slot.shard.count for slot in self._slots]
+        self.session.ranks.agree(MOMENT, lambda: fill(sharing.own_parts(sharers, counts)))
         self._outer.seal()
         self.copies.find(self.local_parameters)
         self.audit.watch(list(self.local_parameters.values()))
@@ -103,6 +116,7 @@ class DiLoCoTrainer(Trainer):
     def step(self, count: int = 1) -> None:
         """Follows each step of the inner optimizer."""
         schedule, ending = self.schedule, self.ending
+        self.buffers.end_step()
         if schedule.finished:
             ending.count_idle_step()
             self.restore(self.local_parameters)
@@ -118,6 +132,8 @@ class DiLoCoTrainer(Trainer):
         elif ending.counts_every_model(schedule.steps):
             self.sync()
         self._with_others(self._advance, Occasion.step)
+        if (flight := self._flight) is not None and flight.work is not None:
+            self.buffers.prefetch(flight, self._order_of_writes)
         ending.stop_the_stack()
 
     def _advance(self, occasion: Occasion) -> None:
@@ -155,20 +171,27 @@ class DiLoCoTrainer(Trainer):
             if action == StepAction.begin_closing:
                 # An optimizer may make the weights that are saved from its slow ones.
                 levelled = self._averages.slow_copies()
-            again, copy = action == StepAction.begin_again, action == StepAction.begin_overlapped
-            inspection = self.inspection
+            again, inspection = action == StepAction.begin_again, self.inspection
             note, revises = (inspection.state_note, False) if again else inspection.look(levelled)
-            fragment = self.schedule.fragment
-            due = [
-                s for s in self._slots if s.fragment == fragment and not s.local_parameter.resized
-            ]
-            sources = [(slot.local_parameter.local(), slot.shard) for slot in due]
-            staged = self._copier.copy(sources) if copy else starmap(staging.on_host, sources)
-            host_tensors = dict(zip(map(id, due), staged, strict=True))
-            flight = RoundInFlight([host_tensors.get(id(slot)) for slot in self._slots], copy)
             note = {**note, **self.audit.note()}
+            fragment, overlapped = self.schedule.fragment, action == StepAction.begin_overlapped
+            locals_ = [
+                s.local_parameter.local()
+                if s.fragment == fragment and not s.local_parameter.resized
+                else None
+                for s in self._slots
+            ]
+            if not overlapped:
+                self._outer_steps.settle()
+            self.buffers.wait_until_free()
+            only_read = self.sees_steps_begin and not (
+                self.rewrites.expected or self.copies.has_slow
+            )
             with signals.deferred():
-                self._launch(flight, self.schedule.begin(action, revises), note)
+                flight = self.buffers.stage(locals_, overlapped, only_read)
+                self._launch(flight, locals_, self.schedule.begin(action, revises), note)
+                if overlapped:
+                    self.buffers.release(flight, self._mode)
 
     def _finish(self) -> None:
         began, flight = time.monotonic(), self._flight
@@ -176,8 +199,7 @@ class DiLoCoTrainer(Trainer):
         with torch.profiler.record_function("zeroband::round"):
             work, outcome = self._land(flight)
             self.structure.reshard()
-            with signals.deferred():
-                effect = self._commit(work, outcome, flight)
+            effect = self._commit(work, outcome, flight)
         if effect in (Effect.adopt, Effect.conform):
             log.warning(
                 "this island had fallen out of step, and has taken the run's state at round %d; "
@@ -198,16 +220,24 @@ class DiLoCoTrainer(Trainer):
 
     def _commit(self, work: _core.Work, outcome: Json, flight: RoundInFlight) -> Effect:
         """Brings the schedule, the outer state and the weights to the round's outcome."""
-        fragment, effect = self.schedule.fragment, self.schedule.finish(work)
-        self._flight = None
-        if effect == Effect.apply:
-            self._apply(work, flight)
-            if (own := self._own_part(outcome)) is not None and own["weight"] > 0:
-                self.round_logger.norm(fragment, own["norm"] / own["weight"])
-        else:
-            self._take_state(effect, work, outcome)
-        self._note_checksums()
-        flight.host_tensors = []
+        if flight.overlapped:
+            self.copies.find(self.local_parameters)
+        followed = {s.local_parameter for s in self._due(flight) if s.local_parameter.slow}
+        before = {each: each.local().clone() for each in followed if not each.resized}
+        self.audit.before_write()
+        with self._taking(work, [] if flight.overlapped else flight.received):
+            fragment, effect = self.schedule.fragment, self.schedule.finish(work)
+            try:
+                if not flight.overlapped:
+                    self._outer_steps.settle()
+                if effect == Effect.apply:
+                    self._apply(flight, before)
+                else:
+                    self._take_state(effect, work, outcome, [])
+            finally:
+                self._end_round()
+        if effect == Effect.apply and (own := self._own_part(outcome)) and own["weight"] > 0:
+            self.round_logger.norm(fragment, own["norm"] / own["weight"])
         return effect
 
     def _conclude(self, outcome: Json) -> None:
@@ -220,60 +250,55 @@ class DiLoCoTrainer(Trainer):
                 self.restore(self.local_parameters)  # Without steps that overlapped the last round.
                 self._averages.restore_final()
 
-    def _write(self, slots: Iterable[Slot], write: Callable[[Tensor, Slot], None]) -> None:
-        by_local_parameter = defaultdict(list)
-        for slot in slots:
-            if not slot.local_parameter.resized:
-                by_local_parameter[slot.local_parameter].append(slot)
-        for local_parameter, own in by_local_parameter.items():
-            local = local_parameter.local()
-            for slot in own:
-                write(local, slot)
-            local_parameter.publish(local)
+    def _due(self, flight: RoundInFlight) -> list[Slot]:
+        return [s for s, sent in zip(self._slots, flight.sent, strict=True) if sent is not None]
 
-    def _apply(self, work: _core.Work, flight: RoundInFlight) -> None:
-        if flight.copied:
-            self.copies.find(self.local_parameters)
-        due = [
-            s for s, host in zip(self._slots, flight.host_tensors, strict=True) if host is not None
-        ]
-        host_tensors = dict(zip(map(id, self._slots), flight.host_tensors, strict=True))
-        followed = {
-            s.local_parameter
-            for s in due
-            if s.local_parameter.slow and not s.local_parameter.resized
-        }
-        before = {local_parameter: local_parameter.local().clone() for local_parameter in followed}
-        self.audit.before_write()
-        self._mode.apply(work, [] if flight.copied else staging.arrays_of(flight.host_tensors))
+    def _order_of_writes(self) -> Iterator[int]:
+        return (index for indices in self._slots_of.values() for index in indices)
 
-        def write(local: Tensor, slot: Slot) -> None:
-            host = host_tensors[id(slot)]
-            assert host is not None
-            if flight.copied:
-                staging.shift(local, slot.shard, self._anchor[slot.span], host)
+    def _write(self, wanted: Callable[[int], bool], write: Callable[[Tensor, int], None]) -> None:
+        """Both are given the index of a slot."""
+        for parameter, indices in self._slots_of.items():
+            local_parameter = self.local_parameters[parameter]
+            if (own := list(filter(wanted, indices))) and not local_parameter.resized:
+                local = local_parameter.local()
+                for index in own:
+                    write(local, index)
+                local_parameter.publish(local)
+
+    def _apply(self, flight: RoundInFlight, before: Mapping[LocalParameter, Tensor]) -> None:
+        """`before` has the weights of those parameters that have slow copies."""
+
+        def write(local: Tensor, index: int) -> None:
+            slot, new = self._slots[index], flight.received[index]
+            if flight.overlapped:  # That keeps the steps taken since the weights were sent.
+                self.buffers.add_change(flight, index, local)
             else:
-                staging.write(local, slot.shard, host)
+                new = self._anchor[slot.span] if new is None else new
+                staging.write(local, slot.shard, new, non_blocking=True)
 
-        self._write(due, write)
+        if flight.overlapped:
+            self.buffers.prefetch(flight, self._order_of_writes)
+        self._write(lambda index: flight.sent[index] is not None, write)
+        if not flight.overlapped:
+            self.buffers.wait_for_writes()
         for local_parameter, values in before.items():
             now = local_parameter.local().float()
             for copy in local_parameter.slow:
                 lead = (copy - values.to(copy.device, torch.float32)) * local_parameter.lead_kept
                 copy.copy_(lead + now.to(copy.device))
-        equal = [] if flight.copied else due
+        equal = [] if flight.overlapped else self._due(flight)
         backed = self.structure.masters.backed | self.inspection.hidden
         all_equal = equal and self.settings.fragments == 1
         modules = [h for p, h in self.structure.parameters.items() if all_equal and p in backed]
         self.audit.after_write(self.schedule.version.id, equal, modules)
 
-    def _take_state(self, effect: Effect, work: _core.Work, outcome: Json) -> None:
-        offered = self._anchor
+    def _take_state(self, effect: Effect, work: _core.Work, outcome: Json, out: Arrays) -> None:
+        offered = self._state[0]
         if effect in (Effect.adopt, Effect.merge):
             self._use(work.adopted())
         if effect == Effect.adopt:
             self._flight = None  # A checkpoint's, which the run has gone on without.
-        self._mode.apply(work, [])
         if effect in (Effect.adopt, Effect.discard):
             self._adoptions += 1
             self.restore(self.local_parameters)
@@ -285,14 +310,19 @@ class DiLoCoTrainer(Trainer):
             )
             self.restore({slot.local_parameter.parameter for slot in differing})
         elif effect == Effect.resend and self._flight is not None:
-            self._launch(self._flight, self.schedule.resend(), {})
+            self.copies.find(self.local_parameters)
+            self._resend(self._flight, {})
 
     def restore(self, tensors: Collection[Tensor]) -> None:
         """Sets these tensors, and every copy of them, to the anchor."""
         self.structure.reshard()
         self.copies.find(self.local_parameters)
-        slots = (slot for slot in self._slots if slot.local_parameter.parameter in tensors)
-        self._write(slots, lambda local, s: staging.write(local, s.shard, self._anchor[s.span]))
+        self.buffers.precede_writes()
+        slots, anchor = self._slots, self._anchor
+        self._write(
+            lambda i: slots[i].local_parameter.parameter in tensors,
+            lambda local, i: staging.write(local, slots[i].shard, anchor[slots[i].span]),
+        )
         for local_parameter in (
             each for tensor, each in self.local_parameters.items() if tensor in tensors
         ):

@@ -1,5 +1,6 @@
 """ddp and dpu: islands average their gradients at every step, and so stay bit-identical."""
 
+import contextlib
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,20 +10,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeroband_ext import _core
+from zeroband_ext._config.log import log, printable
 from zeroband_ext._core import Effect, StepAction
 from zeroband_ext._model.local_parameters import LocalParameter, Shard, is_dtensor, local_of
 from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training import damage, signals, snapshot, staging
+from zeroband_ext._training.copies import keeps_no_copy
 from zeroband_ext._training.fingerprints import identify
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import said_in
 from zeroband_ext._training.rates import Rates
 from zeroband_ext._training.record import Entry
-from zeroband_ext._training.round_in_flight import RoundInFlight
+from zeroband_ext._training.round_in_flight import Arrays, RoundInFlight
 from zeroband_ext._training.selection import MOMENT
 from zeroband_ext._training.trainer import Source, Trainer
 
-Mean = list[Tensor | None] | None
+Mean = Arrays | None
 
 
 def _is_trained(local_parameter: LocalParameter) -> bool:
@@ -57,7 +60,8 @@ class GradientTrainer(Trainer):
         self._all_optimizers = optimizers
         self._mean: Mean = None  # The latest, until the turn applies it.
         self._rates = Rates()
-        self._unlike_frozen = False
+        self._unlike_frozen = self._unlike_arithmetic = False
+        self._held: RoundInFlight | None = None  # Until the last mean has left its place.
         self._final: list[tuple[LocalParameter, Tensor]] = []
 
     def _optimizers(self) -> list[Optimizer]:
@@ -129,7 +133,16 @@ class GradientTrainer(Trainer):
         An iteration with several backward passes holds several rounds; the first opens its step.
         """
         with torch.profiler.record_function("zeroband::round"):
-            self._with_others(self._average, overflowed, opens_step)
+            try:
+                self._with_others(self._average, overflowed, opens_step)
+            finally:
+                self._release()
+
+    def _release(self) -> None:
+        with signals.deferred() if self._held else contextlib.nullcontext():
+            if (flight := self._held) is not None:
+                self._held = None
+                self.buffers.release(flight, self._mode, after_writes=True)
 
     def _average(self, overflowed: bool, opens_step: bool) -> None:
         self.structure.reshard()
@@ -192,17 +205,37 @@ class GradientTrainer(Trainer):
     def _note(self) -> Json:
         return self._rates.note(self._optimizers(), self.schedule.steps)
 
+    def _arithmetic(self) -> str:
+        """In words, what makes equal gradients give other bits in the weights."""
+        optimizers, module = self._optimizers(), torch.get_device_module(self._device)
+        groups = [group for each in optimizers for group in each.param_groups]
+        kinds = {"fused" if group.get("fused") else "unfused" for group in groups}
+        kinds |= {f"foreach={g['foreach']}" for g in groups if g.get("foreach") is not None}
+        # Only sums and matrix products depend on the kind of GPU.
+        reduces = any(
+            type(each).__name__ in ("Muon", "Adafactor") or not keeps_no_copy(each)
+            for each in optimizers
+        )
+        if reduces and hasattr(module, "get_device_name"):
+            kinds.add(f"on {module.get_device_name(self._device)}")
+        return " ".join(sorted(kinds))
+
+    def _compare_arithmetic(self, outcome: Json) -> None:
+        if len(kinds := set(said_in(outcome, "arithmetic"))) > 1 and not self._unlike_arithmetic:
+            self._unlike_arithmetic = True
+            log.warning(
+                "the islands' optimizers compute in different ways (%s). If their weights drift "
+                "apart, islands fetch the state again and again, or stop; make them alike, or use "
+                "ZEROBAND_MODE=diloco",
+                printable("; ".join(sorted(map(str, kinds)))),
+            )
+
     def _send(self, copy: bool) -> None:
         changes, checks = self.changes, self.schedule.compares_weights
         look = checks or changes.bases or changes.extras or self.settings.buffers == "shared"
         resized = any(each.resized for each in self.local_parameters.values())
         note, revises = self.inspection.look() if look or resized else ({}, False)
-        host_tensors: list[Tensor | None] = [
-            None
-            if resized
-            else staging.on_host(_gradient_of(slot.local_parameter), slot.shard, copy)
-            for slot in self._slots
-        ]
+        gradients = [None if resized else _gradient_of(s.local_parameter) for s in self._slots]
         digest = 0
         # In dpu, islands hold the same weights only if they are about to apply the same mean.
         if checks and not resized and (not copy or self._mean is not None):
@@ -210,19 +243,25 @@ class GradientTrainer(Trainer):
         if self.session.ranks.rank == 0:
             frozen = sorted(h.name for h in self.local_parameters.values() if not _is_trained(h))
             note = {**note, **self._note(), "frozen": identify(frozen)}
+            if self.rounds == 0 or checks:
+                note["arithmetic"] = self._arithmetic()
         with signals.deferred():
+            flight = self.buffers.stage(gradients, overlapped=copy)
             operation = self.schedule.begin(self.ending.at_last_step(), revises)
-            self._launch(RoundInFlight(host_tensors, copy), operation, note, digest)
+            self._launch(flight, gradients, operation, note, digest)
+            self._held = flight if copy else None
 
     def _receive(self) -> None:
         flight = self._flight
         assert flight is not None
+        self._release()
         work, outcome = self._land(flight)
-        with signals.deferred():
+        with self._taking(work, [] if flight.overlapped else flight.received):
             effect = self.schedule.finish(work)
-            self._flight = None
+            self._end_round()
+            self._outer_steps.settle()
             if effect != Effect.conform:
-                self._take(work, outcome, flight.host_tensors)
+                self._take(work, outcome, flight.received)
         if effect == Effect.conform:
             self.conform(outcome)
             return
@@ -236,32 +275,40 @@ class GradientTrainer(Trainer):
         else:
             self._share_state(outcome)
 
-    def _take_state(self, effect: Effect, work: _core.Work, outcome: Json) -> None:
+    def _room_for(self, work: _core.Work) -> Arrays:
+        """A newcomer to a live run has been through a round, whose mean needs room."""
+        if work.adopted() is None or not json.loads(work.outcome())["ballot"]:
+            return []
+        dtypes = (staging.host_dtype(slot.local_parameter.local()) for slot in self._slots)
+        pairs = zip(self._slots, dtypes, strict=True)
+        return [torch.empty(slot.shard.count, dtype=dtype, device="cpu") for slot, dtype in pairs]
+
+    def _take_state(self, effect: Effect, work: _core.Work, outcome: Json, out: Arrays) -> None:
         self._mean = None
+        self._outer_steps.settle()
         if effect == Effect.adopt:
             self._flight = None
-            # A newcomer to a live run has been through a round, whose mean needs room.
-            slots = self._slots if outcome["ballot"] else ()
-            room = [staging.on_host(s.local_parameter.local(), s.shard, copy=True) for s in slots]
-            self._take(work, outcome, [*room])
+            self._take(work, outcome, out)
         elif effect == Effect.resend and self._flight is not None:
-            self._launch(self._flight, self.schedule.resend(), self._note())
+            self._resend(self._flight, self._note())
 
-    def _take(self, work: _core.Work, outcome: Json, host_tensors: list[Tensor | None]) -> None:
+    def _take(self, work: _core.Work, outcome: Json, mean: Arrays) -> None:
         if (adopted := work.adopted()) is not None:
             self._mode = adopted
             if (packed := work.snapshot()) is not None:
                 snapshot.unpack(memoryview(packed), self.local_parameters, self._optimizers())
-        self._mode.apply(work, staging.arrays_of(host_tensors))
+        self._compare_arithmetic(outcome)
         self._rates.choose(outcome)
         self._unlike_frozen = len(set(said_in(outcome, "frozen"))) > 1
         weighty = any(each["weight"] for each in outcome["contributors"])
-        self._mean = host_tensors if weighty else None
+        self._mean = mean if weighty else None
 
     def _install(self, mean: Mean) -> None:
         for slot, host in zip(self._slots, mean or (), strict=False):
             if host is not None:
-                staging.write(_gradient_of(slot.local_parameter), slot.shard, host)
+                staging.write(
+                    _gradient_of(slot.local_parameter), slot.shard, host, non_blocking=True
+                )
         for parameter, local_parameter in self.local_parameters.items():
             # What one island has frozen and another trains must move on both.
             if mean is None or not (self._unlike_frozen or _is_trained(local_parameter)):

@@ -7,12 +7,16 @@ from torch import Tensor
 
 from zeroband_ext import _core
 
+# One for each of the rank's slots, or None for those that are not in the round.
+Arrays = list[Tensor | None]
+
 
 @dataclass
 class RoundInFlight:
-    """The core reads `host_tensors`, one for each slot of the fragment, until it is done."""
-
-    host_tensors: list[Tensor | None]
-    copied: bool
+    sent: Arrays  # On the host. The core reads them until it is done.
+    # Where the core writes what the script needs: the new weights, their change, or a mean.
+    received: Arrays = field(default_factory=list)
+    overlapped: bool = False
+    staged: bool = False  # Other sharers have a part in `sent`.
     work: _core.Work | None = None
     began: float = field(default_factory=time.monotonic)

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from zeroband_ext._config.log import log, printable
-from zeroband_ext._model.local_parameters import local_of
+from zeroband_ext._model.local_parameters import Shard, local_of
+from zeroband_ext._model.samples import HostCopies
 from zeroband_ext._session import data_plan
 from zeroband_ext._torch import private
+from zeroband_ext._training import staging
 
 WATCHED_STEPS = 3
 FINGERPRINTED_VALUES = 4096
@@ -54,6 +56,7 @@ class SameDataCheck:
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self._steps = 0
         self._inputs: dict[int, int] = {}
+        self._copies: dict[int, HostCopies] = {}  # Of inputs that are not in `_inputs` yet.
         self._warned = False
         self._part = data_plan.current().part
         self._overlapping: set[str] = set()
@@ -65,14 +68,14 @@ class SameDataCheck:
 
     def see(self, inputs: list[Any]) -> None:
         # The first step's batch was drawn before the global generators were moved apart.
-        if self._steps == 0 or self._steps in self._inputs or _capturing():
+        if self._steps == 0 or self._steps in self._inputs | self._copies or _capturing():
             return
         tensors = [local_of(each) for each in inputs if isinstance(each, Tensor)]
         dense = [each for each in tensors if each.layout == torch.strided and not each.is_nested]
         if dense:
             strides = (each.numel() // FINGERPRINTED_VALUES | 1 for each in dense)
-            values = [t.flatten()[::step].tolist() for t, step in zip(dense, strides, strict=True)]
-            self._inputs[self._steps] = zlib.crc32(repr(values).encode())
+            values = [t.flatten()[::step].clone() for t, step in zip(dense, strides, strict=True)]
+            self._copies[self._steps] = HostCopies(values)
 
     def count_step(self) -> None:
         self._steps += 1
@@ -85,12 +88,17 @@ class SameDataCheck:
         for hook in self._hooks:
             hook.remove()
 
-    def note(self, arrays: Sequence[tuple[Tensor, Tensor | None]]) -> dict[str, Any]:
-        """`arrays` pairs values that are sent with their anchors, if they have any."""
+    def note(self, arrays: Sequence[tuple[Tensor, Shard, Tensor | None]]) -> dict[str, Any]:
+        """`arrays` are local tensors that are sent, each with its anchor if it has one."""
         sample: list[float] = []
-        for sent, anchor in arrays[:: len(arrays) // SAMPLED_ARRAYS + 1]:
-            every = slice(None, None, len(sent) // SAMPLED_VALUES + 1)
-            sample += (sent[every] - (0 if anchor is None else anchor[every])).tolist()
+        for local, shard, anchor in arrays[:: len(arrays) // SAMPLED_ARRAYS + 1]:
+            every = slice(None, None, shard.count // SAMPLED_VALUES + 1)
+            sent = staging.values_of(local, shard)[every].cpu()
+            sample += (sent - (0 if anchor is None else anchor[every])).tolist()
+        for step, copies in self._copies.items():
+            values = [each.tolist() for each in copies.wait()]
+            self._inputs[step] = zlib.crc32(repr(values).encode())
+        self._copies = {}
         return {"inputs": list(self._inputs.values()), "sample": sample, "part": self._part}
 
     def compare(self, own: Mapping[str, Any], others: Mapping[str, Mapping[str, Any]]) -> None:

@@ -1,10 +1,11 @@
 """What every mode shares: laying a model out, joining the run, and holding a round."""
 
 import abc
+import contextlib
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from zeroband_ext._model.local_parameters import LocalParameter, Shard
 from zeroband_ext._session.session import Json, Session, TerminatedError, listed
 from zeroband_ext._training import (
     fingerprints,
+    host_memory,
     layout,
     record,
     resume,
@@ -35,10 +37,12 @@ from zeroband_ext._training.ending import Ending
 from zeroband_ext._training.inspection import Inspection
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.notes import notes_of
+from zeroband_ext._training.outer_steps import CHANGED_AFTER_FORK, OuterSteps
 from zeroband_ext._training.policy import policy_of
 from zeroband_ext._training.record import Entry
 from zeroband_ext._training.revision import Revisions
-from zeroband_ext._training.round_in_flight import RoundInFlight
+from zeroband_ext._training.round_buffers import RoundBuffers
+from zeroband_ext._training.round_in_flight import Arrays, RoundInFlight
 from zeroband_ext._training.round_logger import RoundLogger
 from zeroband_ext._training.same_data import SameDataCheck
 from zeroband_ext._training.selection import MOMENT
@@ -84,6 +88,7 @@ class Trainer(abc.ABC):
         self._averages = Averages(session)
         self.inspection = Inspection(self, self._averages)
         self._attendance = Attendance()
+        self._outer_steps = OuterSteps(session)
         self._flight: RoundInFlight | None = None
         self._slots: list[Slot] = []
         self._same_data: SameDataCheck | None = None
@@ -128,8 +133,14 @@ class Trainer(abc.ABC):
         """The slot's share of the state, by its key in a checkpoint."""
 
     @abc.abstractmethod
-    def _take_state(self, effect: _core.Effect, work: _core.Work, outcome: Json) -> None:
+    def _take_state(
+        self, effect: _core.Effect, work: _core.Work, outcome: Json, out: Arrays
+    ) -> None:
         """Carries out the effect of a join, or of a round that only carried notes."""
+
+    def _room_for(self, work: _core.Work) -> Arrays:
+        """The `out` of such an operation, to which the core writes what the script needs."""
+        return []
 
     @abc.abstractmethod
     def _find_damage(self, saved: Mapping[Tensor, Entry]) -> str:
@@ -153,6 +164,7 @@ class Trainer(abc.ABC):
     ) -> None:
         """Makes an empty state. `start` gives the values that true replicas have in common."""
         settings, ranks = self.settings, self.session.ranks
+        self._outer_steps.settle()
         self._merged = layout.agree(
             ranks, local_parameters, start, settings.fragments, self.generation
         )
@@ -172,6 +184,8 @@ class Trainer(abc.ABC):
             }
         )
         self._slots = layout.slots_of(self._merged, self._mode, local_parameters)
+        host_memory.check(self.session, settings, self._slots, self._mode.sharers().size)
+        self.buffers = RoundBuffers(self.session, self._mode.sharers(), self._slots)
         self.checksums.lay_out(self.model, self._slots)
         self._slots_of: dict[Tensor, list[int]] = defaultdict(list)
         for index, slot in enumerate(self._slots):
@@ -273,8 +287,7 @@ class Trainer(abc.ABC):
             return {record.ANCHOR: (base(slot.local_parameter), slot.shard)}
 
         with signals.deferred():
-            self.schedule.take_back_round()  # From a checkpoint, and of the old tensors.
-            self._flight = None
+            self._take_back_round()  # From a checkpoint, and of the old tensors.
             self._lay_out(structure, local_parameters, start)
             if self.joined:
                 self._origin = self.schedule.version.id
@@ -310,22 +323,34 @@ class Trainer(abc.ABC):
                 else None
                 for slot in self._slots
             ]
-            self._flight = RoundInFlight(host_tensors, copied=True)
+            self._flight = RoundInFlight(host_tensors, overlapped=True)
 
     def entry(self, parameter: Tensor) -> Entry:
         """A copy of the parameter's outer state, for a checkpoint. It never communicates."""
-        local_parameter, flight = self.local_parameters[parameter], self._flight
-        if not (self.joined or self.resumed) or self._damaged or local_parameter.resized:
+        local_parameter = self.local_parameters[parameter]
+        sound = (self.joined or self.resumed) and not self._damaged and self._outer_steps.is_whole()
+        if not sound or local_parameter.resized:
             return record.template(parameter, self.settings)
+        if self._flight is not None and not self.buffers.wait_until_staged(self._flight):
+            self._take_back_round()
+        flight = self._flight
 
         def arrays(index: int) -> dict[str, Tensor]:
-            sent = flight.host_tensors[index] if flight else None
+            sent = flight.sent[index] if flight else None
             return self._arrays(self._slots[index]) | ({} if sent is None else {record.SENT: sent})
 
         header = saved_state.record_of(self.schedule, self.settings, self.session.index)
         shards = ((self._slots[each].shard, arrays(each)) for each in self._slots_of[parameter])
         checksums = self.checksums.of(local_parameter, self._slots_of[parameter])
-        return saved_state.entry_of(local_parameter, header, shards, self.settings, checksums)
+        entry = saved_state.entry_of(local_parameter, header, shards, self.settings, checksums)
+        if not (self.session.in_this_process or self._mode.sharers().is_as_at_fork()):
+            raise RuntimeError(CHANGED_AFTER_FORK)
+        return entry
+
+    def _take_back_round(self) -> None:
+        """Its steps go into the next."""
+        self.schedule.take_back_round()
+        self._flight = None
 
     def conform(self, outcome: Json) -> None:
         """The run has another model. An island that cannot take it is refused at its next offer."""
@@ -347,9 +372,8 @@ class Trainer(abc.ABC):
         session.mark("started")
         if first:
             self._compare_with(json.loads(work.islands()))
-        with signals.deferred():
-            self._take_state(schedule.on_join(work, keeps_steps), work, outcome)
-            self._note_checksums()
+        with self._taking(work, out := self._room_for(work)):
+            self._take_state(schedule.on_join(work, keeps_steps), work, outcome, out)
             damaged, self._damaged = self._damaged, False
         if damaged:
             log.warning(
@@ -374,6 +398,7 @@ class Trainer(abc.ABC):
         session = self.session
         deadline = time.monotonic() + self.settings.round_timeout
         while True:
+            self._outer_steps.settle()
             session.core.attach(self._mode, self.schedule.version, self._adaptable)
             work = session.submit(self.schedule.join(self.moving_on))
             with torch.profiler.record_function("zeroband::join"):
@@ -416,7 +441,11 @@ class Trainer(abc.ABC):
 
     def _abandon(self) -> None:
         self.schedule.abandon()
+        self._end_round()
+
+    def _end_round(self) -> None:
         self._flight = None
+        self.buffers.end_round()
 
     def _compare_with(self, islands: list[Json]) -> None:
         """At the first join."""
@@ -441,33 +470,72 @@ class Trainer(abc.ABC):
         if self._same_data:
             self._same_data.count_step()
 
+    def _sample_for_data_check(self, values: Sequence[Tensor | None], weight: int) -> Json:
+        """`values` are what the round sends, as the script has them."""
+        if not self._same_data:
+            return {}
+        self._rounds_sent += 1
+        early = self._rounds_sent <= SAMPLED_ROUNDS and weight > 0
+        due = zip(self._slots if early else (), values, strict=False)
+        return self._same_data.note(
+            [(v, s.shard, self._arrays(s).get(record.ANCHOR)) for s, v in due if v is not None]
+        )
+
     def _launch(
-        self, flight: RoundInFlight, operation: _core.Operation, note: Json, digest: int = 0
+        self,
+        flight: RoundInFlight,
+        values: Sequence[Tensor | None],
+        operation: _core.Operation,
+        note: Json,
+        digest: int = 0,
     ) -> None:
-        if self._same_data:
-            self._rounds_sent += 1
-            early = self._rounds_sent <= SAMPLED_ROUNDS and operation.weight > 0
-            sent = zip(self._slots if early else (), flight.host_tensors, strict=False)
-            pairs = [(h, self._arrays(s).get(record.ANCHOR)) for s, h in sent if h is not None]
-            note = {**note, **self._same_data.note(pairs)}
+        """An overlapped round is held until the buffers release it."""
         self._flight = flight
+        note = {**note, **self._sample_for_data_check(values, operation.weight)}
         note = {**note, "steps": True} if operation.weight else note
-        arrays = staging.arrays_of(flight.host_tensors)
-        flight.work = self.session.submit(operation, json.dumps(note), arrays, digest)
+        arrays = staging.arrays_of(flight.sent)
+        flight.work = self.session.submit(
+            operation, json.dumps(note), arrays, digest, held=flight.overlapped
+        )
+
+    def _resend(self, flight: RoundInFlight, note: Json) -> None:
+        """A checkpoint's round in flight."""
+        self.buffers.restage(
+            flight,
+            [
+                None if sent is None else slot.local_parameter.local()
+                for slot, sent in zip(self._slots, flight.sent, strict=True)
+            ],
+        )
+        self._launch(flight, (), self.schedule.resend(), note)
+        self.buffers.release(flight, self._mode)
 
     def _land(self, flight: RoundInFlight) -> tuple[_core.Work, Json]:
         """Only waits. A checkpoint that is saved meanwhile still has the round in flight."""
         assert flight.work is not None
-        return flight.work, self.session.wait(flight.work, self._snapshot)
+        outcome = self.session.wait(flight.work, self._snapshot)
+        if flight.overlapped:
+            self.buffers.wait_until_previewed()
+        return flight.work, outcome
+
+    @contextlib.contextmanager
+    def _taking(self, work: _core.Work, out: Arrays) -> Iterator[None]:
+        """In the block, the schedule and the script's tensors follow a finished operation."""
+        steps = self._outer_steps
+        with steps.taking(work, self._mode, out):
+            try:
+                yield
+            finally:
+                self.checksums.follow(self._mode, self.schedule.version.id, steps.seals)
 
     def poll(self, note: Json) -> Json:
         """Within a revision: a round that only carries notes."""
+        self._outer_steps.settle()
         work = self.session.submit(self.schedule.poll(), json.dumps(note))
-        work, outcome = self._land(RoundInFlight([], copied=False, work=work))
-        with signals.deferred():
+        work, outcome = self._land(RoundInFlight([], work=work))
+        with self._taking(work, out := self._room_for(work)):
             if (effect := self.schedule.finish(work)) != _core.Effect.conform:
-                self._take_state(effect, work, outcome)
-                self._note_checksums()
+                self._take_state(effect, work, outcome, out)
         return outcome
 
     def _own_part(self, outcome: Json) -> Json | None:
@@ -520,6 +588,7 @@ class Trainer(abc.ABC):
 
     def close(self) -> None:
         if self.joined:
+            self.buffers.join()
             self.round_logger.summary(self.steps_in_all)
         if self.ending.total > self.steps_in_all and not self.ending.finished:
             self._attendance.review_early_stop(self.schedule.steps, self.ending.total)
