@@ -1,6 +1,7 @@
 """One rank's weights and inner optimizer state as bytes, for a joiner in ddp or dpu mode.
 
 Eight bytes of length, a JSON index, then the tensors end to end. Nothing is unpickled.
+A float32 tensor that is exact in bf16 has only the upper half of each value there.
 """
 
 import json
@@ -16,6 +17,17 @@ from zeroband_ext import _core
 from zeroband_ext._model.local_parameters import LocalParameter, is_dtensor, local_of
 
 LENGTH_BYTES = 8
+# It stands in place of a dtype, so that a reader that does not know it refuses the snapshot.
+HALVED = "float32 as bfloat16"
+LOWER, UPPER = slice(0, None, 2), slice(1, None, 2)
+
+
+def _halves_of(floats: Tensor) -> Tensor:
+    return floats.reshape(-1).contiguous().view(torch.int16)
+
+
+def _is_exact_in_bf16(local: Tensor) -> bool:
+    return local.dtype == torch.float32 and local.numel() > 1 and not _halves_of(local)[LOWER].any()
 
 
 def _by_name(local_parameters: Mapping[Tensor, LocalParameter]) -> list[LocalParameter]:
@@ -25,7 +37,7 @@ def _by_name(local_parameters: Mapping[Tensor, LocalParameter]) -> list[LocalPar
 def pack(
     local_parameters: Mapping[Tensor, LocalParameter], optimizers: Sequence[Optimizer]
 ) -> _core.Buffer:
-    tensors: list[Tensor] = []
+    tensors: list[tuple[Tensor, bool]] = []
 
     def describe(value: Any, local_parameter: LocalParameter) -> Any:
         if value is None or isinstance(value, bool | int | float | str):
@@ -35,9 +47,10 @@ def pack(
                 f"a joiner cannot be sent optimizer state of type {type(value).__name__} "
                 f"({local_parameter.name}); use ZEROBAND_MODE=diloco with this optimizer"
             )
-        tensors.append(local := local_of(value))
+        halved = _is_exact_in_bf16(local := local_of(value))
+        tensors.append((local, halved))
         return {
-            "dtype": str(local.dtype).removeprefix("torch."),
+            "dtype": HALVED if halved else str(local.dtype).removeprefix("torch."),
             "shape": local.shape,
             "on_host": local.is_cpu,
             "sharded": is_dtensor(value),
@@ -59,11 +72,12 @@ def pack(
     text = json.dumps(index).encode()
     head = len(text).to_bytes(LENGTH_BYTES, "little") + text
     start = len(head)
-    packed = _core.Buffer(start + sum(tensor.nbytes for tensor in tensors))
+    packed = _core.Buffer(start + sum(tensor.nbytes >> halved for tensor, halved in tensors))
     memoryview(packed)[:start] = head
     whole = torch.frombuffer(packed, dtype=torch.uint8)
-    for tensor in tensors:
-        whole[start : (start := start + tensor.nbytes)] = tensor.reshape(-1).view(torch.uint8)
+    for tensor, halved in tensors:
+        flat = _halves_of(tensor)[UPPER].contiguous() if halved else tensor.reshape(-1)
+        whole[start : (start := start + flat.nbytes)] = flat.view(torch.uint8)
     return packed
 
 
@@ -80,13 +94,15 @@ def unpack(
         nonlocal start
         if not isinstance(described, dict):
             return described
-        dtype, shape = vars(torch).get(described["dtype"]), described["shape"]
+        halved, shape = described["dtype"] == HALVED, described["shape"]
+        dtype = torch.bfloat16 if halved else vars(torch).get(described["dtype"])
         size = math.prod(shape) * dtype.itemsize if isinstance(dtype, torch.dtype) else -1
         if not isinstance(dtype, torch.dtype) or not 0 <= size <= len(whole) - start:
             raise ValueError("the run sent a malformed snapshot")
         tensor = whole[start : (start := start + size)].clone().view(dtype).view(shape)
+        tensor = tensor.float() if halved else tensor
         if described["sharded"]:
-            sharded = torch.empty_like(local_parameter.parameter.detach(), dtype=dtype)
+            sharded = torch.empty_like(local_parameter.parameter.detach(), dtype=tensor.dtype)
             local_of(sharded).copy_(tensor)
             return sharded
         return tensor if described["on_host"] else tensor.to(local_parameter.local().device)
@@ -103,3 +119,5 @@ def unpack(
                 optimizer.state[local_parameter.parameter] = {
                     key: rebuild(value, local_parameter) for key, value in state.items()
                 }
+    if start != len(whole):
+        raise ValueError("the run sent a malformed snapshot")
