@@ -236,6 +236,13 @@ FEATURES = {
             Name("torch.utils._pytree:tree_map_only"),
         ],
     ),
+    "stager": Feature(
+        "reuse a stager's pinned memory for the outer state",
+        [
+            Name(f"{DCP}._state_dict_stager:StateDictStager.stage", "self, state_dict, ..."),
+            Fields(f"{DCP}._state_dict_stager:StateDictStager", "_cached_storage_mapping"),
+        ],
+    ),
     "folder_saves": Feature(
         "keep apart the Distributed Checkpoints of islands",
         [

@@ -123,6 +123,14 @@ def set_num_samples(random_sampler: Any, count: int) -> None:
     random_sampler._num_samples = count
 
 
+# Checkpoints.
+
+
+def staged_copies(stager: Any) -> Any:
+    """The stager's own table of its copies, by the identity of weakly held source storages."""
+    return stager._cached_storage_mapping
+
+
 # Process groups.
 
 

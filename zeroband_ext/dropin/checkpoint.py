@@ -12,7 +12,7 @@ from zeroband_ext._config.log import log
 from zeroband_ext._torch import compat, private
 from zeroband_ext._torch.patching import Function
 from zeroband_ext._training import record
-from zeroband_ext.dropin import folders, fsdp1, optimizer_state, optimizers
+from zeroband_ext.dropin import folders, fsdp1, optimizer_state, optimizers, stager
 
 KEYS = (record.HEADER, record.ANCHOR, record.MOMENTUM, record.SENT)
 
@@ -37,6 +37,7 @@ def install() -> None:
     )
     fsdp1.install()
     folders.install()
+    stager.install()
 
 
 def _lacks_our_keys(planner: Any) -> bool:
