@@ -3,7 +3,8 @@
 import argparse
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 
 from zeroband_ext._config import settings as _settings
 from zeroband_ext._config.log import configure, printable
@@ -42,7 +43,22 @@ def _seconds(flag: str, text: str) -> float:
         raise ValueError(f"{flag} is {text!r}; it accepts {error}") from None
 
 
+def _report(findings: Iterable[Finding]) -> int:
+    failed = False
+    for verdict, text in findings:
+        print(verdict.ljust(5) + "\n".join(map(printable, text.splitlines())), flush=True)
+        failed = failed or verdict == FAIL
+    return int(failed)
+
+
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.gpu:
+        if arguments.address or arguments.sites:
+            raise ValueError("--gpu checks this machine alone; check links without it")
+        from zeroband_ext.cli import gpu_check
+
+        with contextlib.closing(gpu_check.check()) as findings:
+            return _report(findings)
     given = _settings.resolve(Options(coordinator=arguments.address, min_islands=arguments.sites))
     # Only what concerns the network: sites may not have agreed on the rest yet.
     network = (
@@ -61,12 +77,5 @@ def main(arguments: argparse.Namespace) -> int:
     )
     model = advice.count_of(arguments.parameters), _seconds("--step-time", arguments.step_time)
     hint = [(NOTE, "to check links, set ZEROBAND_COORDINATOR and run this at each site at once")]
-    failed = False
-    for findings in (
-        install_check.check(),
-        _check_sites(settings, *model) if given.coordinator else hint,
-    ):
-        for verdict, text in findings:
-            print(verdict.ljust(5) + "\n".join(map(printable, text.splitlines())), flush=True)
-            failed = failed or verdict == FAIL
-    return int(failed)
+    links = _check_sites(settings, *model) if given.coordinator else hint
+    return _report(itertools.chain(install_check.check(), links))

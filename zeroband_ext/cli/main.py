@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     dashboard = command("dashboard", "serve a live page and Prometheus metrics on loopback")
     dashboard.add_argument("--port", type=int, default=29780, help="default: 29780; 0 for any")
     doctor = command("doctor", "check the install, and the links to other sites that run it too")
+    doctor.add_argument("--gpu", action="store_true", help="check and time rounds on GPUs instead")
     doctor.add_argument("--sites", type=int, help="how many (default: ZEROBAND_MIN_ISLANDS)")
     doctor.add_argument("--wait", default="2m", help="for the other sites (default: 2m)")
     doctor.add_argument("--parameters", default="1B", help="trained, such as 350M (default: 1B)")
