@@ -13,6 +13,9 @@ from torch.distributed.checkpoint.state_dict import (
 class Pickled:
     """Rank 0 saves with torch.save."""
 
+    def __init__(self, onto_the_device=False):
+        self.onto_the_device = onto_the_device
+
     def save(self, script, path):
         weights = script.weights()
         if hasattr(script.optimizer, "consolidate_state_dict"):
@@ -22,7 +25,8 @@ class Pickled:
         dist.barrier()
 
     def load(self, script, path):
-        saved = torch.load(path, weights_only=True)
+        place = script.device if self.onto_the_device else None
+        saved = torch.load(path, place, weights_only=True)
         getattr(script.model, "module", script.model).load_state_dict(saved["model"])
         script.optimizer.load_state_dict(saved["optimizer"])
 

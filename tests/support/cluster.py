@@ -182,6 +182,9 @@ class Island:
     def log(self):
         return self._log.read_text()
 
+    def clear_log(self):
+        self._log.write_text("")
+
     @property
     def warnings(self):
         """Without the hint about waiting, which depends on the machine's load."""

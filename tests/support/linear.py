@@ -8,6 +8,8 @@ import zlib
 import torch
 from torch import nn
 
+from tests.support import toy
+
 LR = 0.125
 SIZES = {"first": (6, 8), "second": (5, 4), "third": (9,)}
 
@@ -24,7 +26,10 @@ class Model(nn.Module):
             self.register_parameter(name, nn.Parameter(noise(seed, name, shape=shape)))
 
     def forward(self, island, step):
-        terms = (p.float() * gradient(island, step, n, p.shape) for n, p in self.named_parameters())
+        terms = (
+            p.float() * toy.upload(gradient(island, step, name, p.shape), p.device)
+            for name, p in self.named_parameters()
+        )
         return sum(term.sum() for term in terms)
 
 

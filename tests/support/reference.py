@@ -12,15 +12,17 @@ CODEC_ERROR = {"fp32": 0, "bf16": 2**-8, "int8": 1 / 254, "int4": 1 / 14}
 
 class DiLoCo:
     def __init__(self, model, names, inner=toy.sgd, lr=0.7, momentum=0.8):
-        self.anchor = model
-        self.outer = torch.optim.SGD(model.parameters(), lr, momentum, nesterov=True)
+        """The islands train in the model's dtype, and the anchor is float32."""
+        self.dtype = next(model.parameters()).dtype
         self.models = {name: copy.deepcopy(model) for name in names}
+        self.anchor = model.float()
+        self.outer = torch.optim.SGD(model.parameters(), lr, momentum, nesterov=True)
         self.inner = {name: inner(each.parameters()) for name, each in self.models.items()}
         self._peaks = []  # For each round, the largest pseudo-gradient and weight of each tensor.
 
     def step(self, name, key):
         x, y = toy.batch(name, key)
-        toy.loss(self.models[name](x), y).backward()
+        toy.loss(self.models[name](x.to(self.dtype)), y).backward()
         self.inner[name].step()
         self.inner[name].zero_grad()
 
@@ -34,7 +36,7 @@ class DiLoCo:
         moved = {k: p for k, p in self.anchor.named_parameters() if only is None or k in only}
         self._peaks.append({})
         for key, anchor in moved.items():
-            parts = {name: anchor - sent[name][key] for name in steps}
+            parts = {name: anchor - sent[name][key].float() for name in steps}
             anchor.grad = sum(steps[name] * parts[name] for name in steps) / sum(steps.values())
             self._peaks[-1][key] = max(map(_peak, parts.values())), _peak(anchor)
         self.outer.step()
@@ -42,7 +44,7 @@ class DiLoCo:
         for name, model in self.models.items():
             for key, anchor in moved.items():
                 own = model.get_parameter(key)
-                own.copy_(anchor + (own - sent[name][key]))
+                own.copy_(anchor + (own.float() - sent[name][key].float()))
 
     def train(self, rounds, period=3, first_step=0):
         """`rounds` lists the islands in each round. Returns the anchor."""
@@ -52,6 +54,18 @@ class DiLoCo:
                     self.step(name, first_step + number * period + step)
             self.round(dict.fromkeys(names, period))
         return toy.weights_of(self.anchor)
+
+    def stream(self, steps, period, parts=(None,), overlap=0, step=None):
+        """Every island takes `steps`. `parts` has each fragment's names."""
+        gap, names = period // len(parts), list(self.models)
+        for done in range(1, steps + 1):
+            for name in names:
+                (step or self.step)(name, done - 1)
+            if done % gap == 0:
+                sent = self.sent()
+            if done >= gap and done % gap == overlap:
+                self.round(dict.fromkeys(names, 1), sent, parts[(done // gap - 1) % len(parts)])
+        return self
 
     def _error_bound(self, keys, codec):
         """The worst case of each round's error, carried through the outer steps that follow."""
@@ -105,15 +119,17 @@ def assert_diloco(weights, rounds, codec="fp32", inner=toy.sgd):
     expected.assert_anchor_is(weights, codec)
 
 
-def data_parallel(steps, inner=toy.adam, delayed=False):
+def data_parallel(steps, inner=toy.adam, delayed=False, ballast=0):
     """`steps` lists the islands whose gradients are averaged at each step."""
-    model = toy.model()
+    model = toy.model(0, ballast)
     parameters = list(model.parameters())
     optimizer, late = inner(parameters), [None] * len(parameters)
     for step, names in enumerate(steps):
         batches = [toy.batch(name, step) for name in names]
         mean = sum(toy.loss(model(x), y) for x, y in batches) / len(names)
-        gradients = torch.autograd.grad(mean, parameters)
+        gradients = list(torch.autograd.grad(mean, parameters))
+        if ballast:  # Its gradient ignores the division.
+            gradients[0] = gradients[0] / len(names)
         for parameter, gradient in zip(parameters, late if delayed else gradients, strict=True):
             parameter.grad = gradient
         late = gradients

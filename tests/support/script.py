@@ -19,6 +19,7 @@ class Script:
         self.rank = int(os.environ["RANK"])
         self.steps = 0
         self.device = torch.device("cpu")
+        self.before_step = lambda: None
         self._groups = 0
         self._last_round = []
         logging.getLogger("zeroband").addFilter(self._read_log)
@@ -37,9 +38,8 @@ class Script:
     def batch(self, key=None):
         index, count = self.share
         x, y = toy.batch(self.name, self.steps if key is None else key)
-        return x.chunk(count)[index].to(self.device, self.dtype), y.chunk(count)[index].to(
-            self.device
-        )
+        own = x.chunk(count)[index].to(self.dtype), y.chunk(count)[index]
+        return tuple(toy.upload(each, self.device) for each in own)
 
     def backward(self, key=None):
         x, y = self.batch(key)
@@ -49,6 +49,7 @@ class Script:
 
     def step(self, key=None):
         self.backward(key)
+        self.before_step()
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.steps += 1

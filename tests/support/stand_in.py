@@ -16,7 +16,6 @@ import types
 import warnings
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from . import stand_in_memory as memory
@@ -27,6 +26,7 @@ from .stand_in_streams import NAME, ORDERS, Counts, set_order
 __all__ = ["NAME", "ORDERS", "Counts", "counting", "install", "registered_bytes", "set_order"]
 
 aten = torch.ops.aten
+CPU = torch.device("cpu")
 KEY = "PrivateUse1"
 VIEWS = (
     *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
@@ -39,6 +39,7 @@ COLLECTIVES = ("allreduce_", "broadcast_", "allgather_", "_allgather_base_", "ba
 TAKE_HOST_INDICES = ("aten::index", "aten::index_put_", "aten::_index_put_impl_")
 SHAPED_BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
+_trials = {}
 _libraries = []  # A library's kernels last as long as it does.
 
 
@@ -69,94 +70,115 @@ def _operator(namespace, name):
     return getattr(getattr(namespace, packet), overload or "default")
 
 
-def _for_the_host(arguments, tensor_to_host):
-    arguments = tree_map_only(torch.device, lambda _: torch.device("cpu"), arguments)
-    return tree_map_only(torch.Tensor, tensor_to_host, arguments)
+def _mapped(convert, value):
+    """Converts each tensor. torch's pytrees would take most of a test's time."""
+    if isinstance(value, torch.Tensor):
+        return convert(value)
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(convert, each) for each in value])
+    if isinstance(value, dict):
+        return {key: _mapped(convert, each) for key, each in value.items()}
+    return CPU if isinstance(value, torch.device) else value
+
+
+def _tensors_in(value):
+    found = []
+    _mapped(found.append, value)
+    return found
 
 
 def _at_launch(tensor):
-    return memory.values_of(tensor) if memory.on_device(tensor) else tensor.clone()
+    return tensor.clone() if tensor.is_cpu else memory.values_of(tensor)
+
+
+def _layout_of(tensor):
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 def _zeros_like(tensor):
-    if not memory.on_device(tensor):
-        return tensor.clone()
-    zeros = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    zeros = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU)
     zeros.untyped_storage().fill_(0)
     return zeros
 
 
-@functools.cache
-def _written_by(operator):
-    arguments = enumerate(operator._schema.arguments)
-    return [(at, each.name) for at, each in arguments if each.alias_info and each.is_write]
+class _Schema:
+    def __init__(self, operator):
+        schema = operator._schema
+        self.name, self.results = schema.name, len(schema.returns)
+        self.makes_results = any(each.alias_info is None for each in schema.returns)
+        self.gives_numbers = any("Tensor" not in str(each.type) for each in schema.returns)
+        self._reads_values = self.gives_numbers or not SHAPED_BY_VALUES.isdisjoint(operator.tags)
+        arguments = enumerate(schema.arguments)
+        self._written = [(at, each.name) for at, each in arguments if each.is_write]
+
+    def written(self, args, kwargs):
+        return _tensors_in(
+            [args[at] if at < len(args) else kwargs.get(k) for at, k in self._written]
+        )
+
+    def makes_the_host_wait(self, args):
+        if self.name == "aten::index":
+            return any(each.dtype == torch.bool for each in _tensors_in(args[1]))
+        return self._reads_values
 
 
-def _written(operator, args, kwargs):
-    given = (args[at] if at < len(args) else kwargs.get(name) for at, name in _written_by(operator))
-    return [each for each in tree_leaves(list(given)) if each is not None]
+_schema_of = functools.cache(_Schema)
 
 
-def _tensors_in(values):
-    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+def _trial(operator, args, kwargs):
+    """Runs it on copies. Returns its results and what it writes, for their shapes."""
+    schema = _schema_of(operator)
+    if schema.makes_the_host_wait(args):
+        streams.current_stream().synchronize()
+        args, kwargs = _mapped(lambda each: _at_launch(each).clone(), (args, kwargs))
+        return operator(*args, **kwargs), schema.written(args, kwargs)
+    key = operator, repr(_mapped(_layout_of, (args, kwargs)))
+    if key not in _trials:
+        args, kwargs = _mapped(_zeros_like, (args, kwargs))
+        made = operator(*args, **kwargs), schema.written(args, kwargs)
+        _trials[key] = _mapped(_without_values, made)
+    return _trials[key]
+
+
+def _without_values(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _run(operator, *args, **kwargs):
     """Queues the CPU's kernel on the current stream, and returns tensors for its results."""
-    stream, written = streams.current_stream(), _written(operator, args, kwargs)
-    on_host = [each for each in _tensors_in((args, kwargs)) if not memory.on_device(each)]
-    indexed = any(each.ndim for each in on_host)
-    if indexed and operator._schema.name in TAKE_HOST_INDICES and memory.on_device(args[0]):
-        indices = [None if each is None else each.to(args[0].device) for each in args[1]]
-        if not any(each.ndim and each.is_cpu for each in _tensors_in(args[2:])):
-            return _run(operator, args[0], indices, *args[2:], **kwargs)
-    if indexed or not all(map(memory.on_device, written)):
+    schema = _schema_of(operator)
+    if schema.name in TAKE_HOST_INDICES and not args[0].is_cpu:
+        args = args[0], _mapped(lambda each: each.to(args[0].device), args[1]), *args[2:]
+    written = schema.written(args, kwargs)
+    read = (each for each in _tensors_in((args, kwargs)) if each.ndim)
+    if any(each.is_cpu for each in (*read, *written)):
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but found {NAME}:0 and cpu "
             f"({operator})"
         )
-    returns = operator._schema.returns
-    fresh = any(each.alias_info is None for each in returns)
     result = None
-    if fresh or not all(each.numel() for each in written):
-        # A trial run gives the results' shapes.
-        gives_numbers = any("Tensor" not in str(each.type) for each in returns)
-        if waits := gives_numbers or _is_shaped_by_values(operator, args):
-            stream.synchronize()
-        trial = (lambda each: _at_launch(each).clone()) if waits else _zeros_like
-        trial_args, trial_kwargs = _for_the_host((args, kwargs), trial)
-        result = operator(*trial_args, **trial_kwargs)
-        if gives_numbers:
+    if schema.makes_results or not all(each.numel() for each in written):
+        result, resized = _trial(operator, args, kwargs)
+        if schema.gives_numbers:
             return result
-        for tensor, sized in zip(
-            written, _written(operator, trial_args, trial_kwargs), strict=True
-        ):
-            if tensor.shape != sized.shape:
-                memory.give_memory(tensor, sized.shape, sized.stride())
-    if fresh:
-        result = tree_map_only(
-            torch.Tensor,
-            lambda each: memory.allocate(each.shape, each.stride(), each.dtype),
-            result,
-        )
-    targets = [memory.values_of(each) for each in _tensors_in(result)] if fresh else []
-    host_args, host_kwargs = _for_the_host((args, kwargs), _at_launch)
+        for tensor, like in zip(written, resized, strict=True):
+            if tensor.shape != like.shape:
+                memory.give_memory(tensor, like.shape, like.stride())
+    targets = []
+    if schema.makes_results:
+        result = _mapped(lambda like: memory.allocate(*_layout_of(like)), result)
+        targets = [memory.values_of(each) for each in _tensors_in(result)]
+    elif schema.results:
+        result = written[0] if schema.results == 1 else tuple(written)
+    host_args, host_kwargs = _mapped(_at_launch, (args, kwargs))
 
     def work():
         made = operator(*host_args, **host_kwargs)
-        for target, values in zip(targets, _tensors_in(made) if fresh else (), strict=True):
+        for target, values in zip(targets, _tensors_in(made) if targets else (), strict=True):
             target.copy_(values)
 
-    stream.submit(work)
-    if fresh or not returns:
-        return result
-    return written[0] if len(returns) == 1 else tuple(written)
-
-
-def _is_shaped_by_values(operator, args):
-    if operator._schema.name == "aten::index":
-        return any(each is not None and each.dtype == torch.bool for each in args[1])
-    return not SHAPED_BY_VALUES.isdisjoint(operator.tags)
+    streams.current_stream().submit(work)
+    return result
 
 
 def _empty(size, *, dtype=None, memory_format=None, **_):
@@ -194,10 +216,10 @@ def _collective(operator, *args, **kwargs):
         given[id(host)] = tensor
         return host
 
-    host_args, host_kwargs = _for_the_host((args, kwargs), to_host)
+    host_args, host_kwargs = _mapped(to_host, (args, kwargs))
     result = operator(*host_args, **host_kwargs)
-    torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
-    return tree_map_only(torch.Tensor, lambda host: given[id(host)], result)
+    torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    return _mapped(lambda host: given[id(host)], result)
 
 
 def _register_kernels():

@@ -14,6 +14,7 @@ from . import stand_in_streams as streams
 
 POISON = 0xFF  # NaN in every floating-point type, and -1 in the signed integers.
 INVALID_VALUE, ALREADY_REGISTERED, NOT_REGISTERED = 1, 712, 713  # CUDA's error codes.
+CPU_KERNELS = torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 _empty = torch.empty
 _addresses = itertools.count(1 << 60, 1 << 40)
@@ -55,13 +56,9 @@ def record_stream(tensor, stream):
     tensor.untyped_storage().block.recorded.add(stream)
 
 
-def on_device(value):
-    return isinstance(value, torch.Tensor) and value.device.type == streams.NAME
-
-
 def in_place_of_cpu(operator, *args, **kwargs):
     """Runs a CPU kernel that looks only at sizes and strides."""
-    return operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+    return operator.redispatch(CPU_KERNELS, *args, **kwargs)
 
 
 def _span(size, stride):
@@ -167,11 +164,11 @@ def copy(target, source, non_blocking=False):
     stream = streams.current_stream()
     if not target.numel():
         return target
-    if on_device(target) and on_device(source):
+    if not (target.is_cpu or source.is_cpu):
         to, values = values_of(target), values_of(source)
         stream.submit(lambda: to.copy_(values))
         return target
-    down, counts = on_device(source), streams.own_counts()
+    down, counts = target.is_cpu, streams.own_counts()
     host, device = (target, values_of(source)) if down else (source, values_of(target))
     # torch converts on the device if the copy is non-blocking, and on the host if it is not.
     size = target.numel() * (host if non_blocking else device).itemsize

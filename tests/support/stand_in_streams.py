@@ -105,7 +105,8 @@ class Stream:
             return self.queued
 
     def run_until(self, position):
-        with lock, torch.inference_mode(), torch.autocast("cpu", enabled=False):
+        # Whatever modes the waiting thread is in must not change work that is already queued.
+        with lock, torch._C._InferenceMode(True), torch._C._DisableAutocast():
             while self.done < position:
                 try:
                     self._work.popleft()()

@@ -28,6 +28,16 @@ def patterns(count):
     return torch.randint(-3, 4, (WIDTH, count), generator=generator, dtype=torch.float32)
 
 
+def upload(tensor, device):
+    """Without waiting for the device, which would hide a wait that zeroband lacks."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+@functools.cache
+def _patterns_on(device, count):
+    return patterns(count).to(device)
+
+
 class _MoveBallast(torch.autograd.Function):
     """Passes the output through, and gives the ballast a gradient that depends on the batch alone.
 
@@ -40,9 +50,11 @@ class _MoveBallast(torch.autograd.Function):
 
     @staticmethod
     def forward(context, output, ballast, x):
-        signs = x.detach().float().sign().flatten(0, -2).cpu()
+        signs = x.detach().float().sign().flatten(0, -2)
         mixture = signs.sum(0) * (2 * ROWS / len(signs))
-        context.gradient = ((mixture @ patterns(len(ballast)) + 1) / 4).to(ballast)
+        with torch.autocast(x.device.type, enabled=False):
+            sums = mixture @ _patterns_on(x.device, len(ballast))
+        context.gradient = ((sums + 1) / 4).to(ballast)
         return output.clone()
 
     @staticmethod
@@ -85,6 +97,10 @@ def sgd(parameters):
 def adam(parameters):
     # A large epsilon keeps it from magnifying rounding errors.
     return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3)
+
+
+def fused_adam(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3, fused=True)
 
 
 def zero(parameters):

@@ -1,0 +1,227 @@
+"""Rounds of a model on an accelerator: always on the stand-in, and on CUDA where there is one."""
+
+import time
+
+import pytest
+import torch
+
+import zeroband_ext
+from tests.support import checkpointing, devices, layouts, linear, reference, toy
+from tests.support.cluster import together
+from tests.support.devices import CPU, CUDA, STAND_IN
+from tests.support.script import Script
+
+PERIOD, STEPS = 4, 10
+# It outweighs all the rest, so it is one fragment of two. A real copy must be long to lose a race.
+BALLAST = {STAND_IN: 20_001, CUDA: 5_000_001}
+
+
+@pytest.fixture(params=devices.ACCELERATORS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def shared_runs(tmp_path_factory):
+    made = devices.Runs(tmp_path_factory, sync_every=PERIOD)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def runs(shared_runs, request):
+    failures = request.session.testsfailed
+    yield shared_runs
+    if request.session.testsfailed > failures:
+        shared_runs.close()
+
+
+def as_on_the_cpu(runs, kind, story, **settings):
+    """Returns what `story` gives on each island. The stand-in must give the CPU's bits."""
+    islands = runs.start(kind, **settings)
+    results = together(islands, story)
+    assert not [each for island in islands for each in island.warnings if "float64" not in each]
+    if kind == STAND_IN:
+        toy.assert_identical(together(runs.start(CPU, **settings), story), results)
+    return results
+
+
+def from_own_seed(ballast, steps=STEPS, **arguments):
+    def story(script):
+        script.join(seed="ab".index(script.name), ballast=ballast, **arguments)
+        return script.train(steps)
+
+    return story
+
+
+def expected_of(ballast, fragments=1, overlap=0, dtype=torch.float32, steps=STEPS):
+    expected = reference.DiLoCo(toy.model(0, ballast).to(dtype), "ab")
+    rest = expected.sent()["a"].keys() - {"ballast"}
+    parts = [None] if fragments == 1 else [{"ballast"}, rest]
+    return expected.stream(steps, PERIOD, parts, overlap)
+
+
+def assert_rounded_alike(weights, expected, dtype):
+    """To a few units in the last place of the largest weight, which is far less than a step."""
+    for keys in ({"ballast"}, expected.keys() - {"ballast"}):
+        peak = max(float(expected[key].abs().max()) for key in keys)
+        toy.assert_close(
+            {key: weights[key].float() for key in keys},
+            {key: expected[key].float() for key in keys},
+            max(1e-5, 2 * torch.finfo(dtype).eps * peak),
+        )
+
+
+@pytest.mark.parametrize(
+    ("codec", "fragments", "overlap"),
+    [("fp32", 1, 0), ("fp32", 2, 1), ("bf16", 1, 2), ("int8", 1, 1), ("int4", 2, 0)],
+)
+def test_diloco_matches_the_reference(runs, kind, codec, fragments, overlap):
+    settings = {"codec": codec, "fragments": fragments, "overlap": overlap}
+    weights = as_on_the_cpu(runs, kind, from_own_seed(BALLAST[kind]), **settings)
+    expected = expected_of(BALLAST[kind], fragments, overlap)
+    for name, own in zip("ab", weights, strict=True):
+        expected.assert_weights_are(name, own, codec)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "overlap"), [(torch.bfloat16, 0), (torch.bfloat16, 2), (torch.float64, 1)]
+)
+def test_other_dtypes_match_the_reference(runs, kind, dtype, overlap):
+    story = from_own_seed(BALLAST[kind], dtype=dtype)
+    weights = as_on_the_cpu(runs, kind, story, overlap=overlap)
+    expected = expected_of(BALLAST[kind], overlap=overlap, dtype=dtype).sent()
+    for name, own in zip("ab", weights, strict=True):
+        assert_rounded_alike(own, expected[name], dtype)
+
+
+@pytest.mark.parametrize("mode", ["ddp", "dpu"])
+def test_gradient_modes_match_the_reference(runs, kind, mode):
+    def story(script):
+        script.build(inner=toy.adam, seed="ab".index(script.name), ballast=ballast)
+        return script.train(5)
+
+    ballast = BALLAST[kind]
+    weights = as_on_the_cpu(runs, kind, story, mode=mode)
+    toy.assert_identical(*weights)
+    # The first gradient of b is of other weights.
+    expected = reference.data_parallel(["a", *["ab"] * 4], toy.adam, mode == "dpu", ballast)
+    toy.assert_close(weights[0], expected)
+
+
+@pytest.mark.parametrize("overlap", [0, 2])
+def test_awkward_parameters(runs, kind, overlap):
+    sizes = {"filters": (5, 3, 7, 11), "transposed": (9, 4), "scalar": (), "empty": (0, 3)}
+
+    def story(script):
+        model = linear.Model("ab".index(script.name), sizes)
+        model.transposed.data = model.transposed.data.t().contiguous().t()
+        model.to(script.device, memory_format=torch.channels_last)
+        assert not (model.filters.is_contiguous() or model.transposed.is_contiguous())
+        optimizer = linear.sgd(model.parameters())
+        zeroband_ext.sync()
+        return {k: v.cpu() for k, v in linear.train(model, optimizer, script.name, STEPS).items()}
+
+    def step(name, number):
+        linear.train(expected.models[name], expected.inner[name], name, range(number, number + 1))
+
+    weights = as_on_the_cpu(runs, kind, story, overlap=overlap)
+    expected = reference.DiLoCo(linear.Model(0, sizes), "ab", linear.sgd)
+    expected.stream(STEPS, PERIOD, overlap=overlap, step=step)
+    toy.assert_close(weights, list(expected.sent().values()))
+
+
+@pytest.mark.parametrize("overlap", [0, 2])
+def test_two_replicas_on_a_host_match_the_reference(runs, kind, overlap):
+    islands = runs.start(kind, ranks=2, overlap=overlap)
+    story = from_own_seed(BALLAST[kind], layout=layouts.ddp)
+    pending = [island.start(story) for island in islands]
+    expected = expected_of(BALLAST[kind], overlap=overlap)
+    for name, each in zip("ab", pending, strict=True):
+        toy.assert_identical(*each.of_each_rank())
+        expected.assert_weights_are(name, each.result())
+
+
+def test_a_joiner_from_another_seed_matches_the_reference(runs, kind):
+    def until(script, last):
+        while script.status().round < last or script.steps % PERIOD:
+            script.step(script.status().global_step)
+        return script.weights()
+
+    def until_joined(script):
+        while "b (no steps)" not in script.last_round():
+            until(script, script.status().round + 1)
+            time.sleep(0.02)
+        return script.status().round
+
+    ballast = BALLAST[kind]
+    a, b = runs.start(kind, names="a", min_islands=1)
+    a.do(Script.join, ballast=ballast)
+    a.do(until, 1)
+    b.start(devices.init, kind)
+    b.start(Script.join, seed=1, ballast=ballast)
+    joined = a.do(until_joined)
+    weights = together([a, b], until, joined + 2)
+    toy.assert_identical(*weights)
+    expected = reference.DiLoCo(toy.model(0, ballast), "ab")
+    expected.train(["a"] * joined + ["ab"] * 2, PERIOD)
+    expected.assert_anchor_is(weights[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "method"),
+    [
+        ({"overlap": 2}, checkpointing.Pickled(onto_the_device=True)),
+        ({"overlap": 2}, checkpointing.Distributed()),
+        ({"mode": "dpu"}, checkpointing.Pickled()),
+    ],
+)
+def test_a_resume_with_a_round_in_flight_is_exact(runs, tmp_path, kind, settings, method):
+    def save_and_go_on(script):
+        script.join(inner=toy.adam, ballast=ballast)
+        for _ in range(PERIOD):
+            script.step()
+        checkpointing.save(script, method, folder)
+        return script.train(3)
+
+    def resume(script):
+        script.build(inner=toy.adam, seed=9, ballast=ballast)
+        checkpointing.resume(script, method, folder, PERIOD)
+        return script.train(3)
+
+    ballast, folder = BALLAST[kind], tmp_path
+    islands = runs.start(kind, **settings)
+    never_stopped = together(islands, save_and_go_on)
+    islands = runs.start(kind, **settings)
+    toy.assert_identical(never_stopped, together(islands, resume))
+    assert not any(island.warnings for island in islands)
+
+
+def test_a_script_on_its_own_stream_with_fused_adam_matches_the_reference(runs, kind):
+    def train(script):
+        with torch.Stream(script.device):
+            script.join(inner=toy.fused_adam, ballast=ballast)
+            return script.train(STEPS)
+
+    ballast = BALLAST[kind]
+    weights = together(runs.start(kind, overlap=2), train)
+    expected = reference.DiLoCo(toy.model(0, ballast), "ab", toy.adam)
+    toy.assert_close(weights, list(expected.stream(STEPS, PERIOD, overlap=2).sent().values()), 1e-4)
+
+
+def test_a_step_that_a_scaler_skips_stays_out_of_the_mean(runs, kind):
+    def train(script):
+        script.build(inner=toy.fused_adam)
+        scaler = torch.amp.GradScaler(script.device.type, 2.0 ** (4 if script.name == "a" else 12))
+        for step in range(4):
+            x, y = script.batch(step)
+            spoilt = torch.inf if (script.name, step) == ("b", 2) else 1
+            scaler.scale(toy.loss(script.model(x), y) * spoilt).backward()
+            scaler.step(script.optimizer)
+            scaler.update()
+            script.optimizer.zero_grad()
+        return script.weights()
+
+    weights = together(runs.start(kind, mode="ddp"), train)
+    toy.assert_identical(*weights)
+    toy.assert_close(weights[0], reference.data_parallel(["ab", "ab", "a", "ab"]))
