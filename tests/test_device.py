@@ -8,10 +8,12 @@ import torch
 import zeroband_ext
 from tests.support import checkpointing, devices, layouts, linear, reference, toy
 from tests.support.cluster import together
-from tests.support.devices import CPU, CUDA, STAND_IN
+from tests.support.devices import CPU, CUDA, PERIOD, STAND_IN
 from tests.support.script import Script
+from zeroband_ext._training import device
 
-PERIOD, STEPS = 4, 10
+runs, runs_of_a_module = devices.runs, devices.runs_of_a_module
+STEPS = 10
 # It outweighs all the rest, so it is one fragment of two. A real copy must be long to lose a race.
 BALLAST = {STAND_IN: 20_001, CUDA: 5_000_001}
 
@@ -19,21 +21,6 @@ BALLAST = {STAND_IN: 20_001, CUDA: 5_000_001}
 @pytest.fixture(params=devices.ACCELERATORS)
 def kind(request):
     return request.param
-
-
-@pytest.fixture(scope="module")
-def shared_runs(tmp_path_factory):
-    made = devices.Runs(tmp_path_factory, sync_every=PERIOD)
-    yield made
-    made.close()
-
-
-@pytest.fixture
-def runs(shared_runs, request):
-    failures = request.session.testsfailed
-    yield shared_runs
-    if request.session.testsfailed > failures:
-        shared_runs.close()
 
 
 def as_on_the_cpu(runs, kind, story, **settings):
@@ -122,13 +109,8 @@ def test_awkward_parameters(runs, kind, overlap):
         zeroband_ext.sync()
         return {k: v.cpu() for k, v in linear.train(model, optimizer, script.name, STEPS).items()}
 
-    def step(name, number):
-        linear.train(expected.models[name], expected.inner[name], name, range(number, number + 1))
-
     weights = as_on_the_cpu(runs, kind, story, overlap=overlap)
-    expected = reference.DiLoCo(linear.Model(0, sizes), "ab", linear.sgd)
-    expected.stream(STEPS, PERIOD, overlap=overlap, step=step)
-    toy.assert_close(weights, list(expected.sent().values()))
+    toy.assert_close(weights, linear.streamed(sizes, "ab", STEPS, PERIOD, overlap=overlap))
 
 
 @pytest.mark.parametrize("overlap", [0, 2])
@@ -166,6 +148,30 @@ def test_a_joiner_from_another_seed_matches_the_reference(runs, kind):
     expected = reference.DiLoCo(toy.model(0, ballast), "ab")
     expected.train(["a"] * joined + ["ab"] * 2, PERIOD)
     expected.assert_anchor_is(weights[0])
+
+
+def test_a_ddp_joiner_gets_the_weights_and_the_inner_state(runs, kind):
+    def until(script, last):
+        while script.status().round < last:
+            script.step(script.status().global_step)
+        return script.weights()
+
+    def until_joined(script):
+        while "b (no steps)" not in script.last_round():
+            until(script, script.status().round + 1)
+            time.sleep(0.1)
+        return script.status().round
+
+    a, b = runs.start(kind, names="a", mode="ddp", min_islands=1, log="debug")
+    a.do(Script.build, inner=toy.adam)
+    a.do(until, 2)
+    b.start(devices.init, kind)
+    b.start(Script.build, inner=toy.adam, seed=1)
+    b.start(Script.step)
+    joined = a.do(until_joined)
+    weights = together([a, b], until, joined + 2)
+    toy.assert_identical(*weights)
+    toy.assert_close(weights[0], reference.data_parallel(["a"] * joined + ["ab"] * 2), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -225,3 +231,38 @@ def test_a_step_that_a_scaler_skips_stays_out_of_the_mean(runs, kind):
     weights = together(runs.start(kind, mode="ddp"), train)
     toy.assert_identical(*weights)
     toy.assert_close(weights[0], reference.data_parallel(["ab", "ab", "a", "ab"]))
+
+
+def test_a_fragment_comes_up_through_a_bounded_buffer(runs, kind):
+    def most_in_a_step(script):
+        script.join(ballast=ballast)
+        most = 0
+        for _ in range(PERIOD + 2):
+            script.backward()
+            before = torch.accelerator.memory_allocated()
+            torch.accelerator.reset_peak_memory_stats()
+            script.optimizer.step()
+            most = max(most, torch.accelerator.max_memory_allocated() - before)
+            script.optimizer.zero_grad()
+        assert script.status().round == 1
+        return most
+
+    ballast, block = BALLAST[kind], devices.BLOCK_BYTES[kind]
+    assert 4 * ballast > 2 * device.BLOCKS * block
+    for most in together(runs.start(kind, overlap=2), most_in_a_step):
+        assert block <= most <= (device.BLOCKS + 2) * block
+
+
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_fragments_on_the_host_and_on_the_device_take_turns(runs, kind, overlap):
+    def story(script):
+        model = linear.Model(0, sizes)
+        model.first = torch.nn.Parameter(model.first.detach().to(script.device))
+        optimizer = linear.sgd(model.parameters())
+        zeroband_ext.sync()
+        return {k: v.cpu() for k, v in linear.train(model, optimizer, script.name, 16).items()}
+
+    sizes = {"first": (BALLAST[kind],), "second": (BALLAST[kind] - 1,)}
+    weights = together(runs.start(kind, fragments=2, overlap=overlap), story)
+    parts = [{"first"}, {"second"}]
+    toy.assert_close(weights, linear.streamed(sizes, "ab", 16, PERIOD, parts, overlap))

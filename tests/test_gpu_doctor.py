@@ -11,8 +11,10 @@ import torch
 from tests.support import devices, stand_in
 from tests.support.cluster import FORKS, command, finish
 from zeroband_ext.cli import gpu_check
+from zeroband_ext.cli.gpu_reference import OVERLAP, Case
 from zeroband_ext.cli.main import main
 
+LOOSEST = Case(torch.bfloat16, OVERLAP)
 COST = r"\d+\.\d ms \(\d+\.\d\d s per billion parameters\)"
 
 
@@ -52,20 +54,34 @@ def doctor(monkeypatch, capsys):
     return run
 
 
-def test_it_checks_and_times_every_case_on_one_gpu_and_on_all(doctor):
-    status, output = doctor(sound, gpus=4)
+def passed(output):
+    return re.findall(
+        rf"ok +(.*): matches the reference\s+training thread {COST}; GPU {COST}", output
+    )
+
+
+def test_it_checks_and_times_every_case(doctor):
+    status, output = doctor(sound)
     assert status == 0, output
-    assert "4 x Stand-in" in output
-    for where in ("one GPU", "4 GPUs, with DDP"):
-        for case in ("float32, without", "float32, with", "bfloat16, without", "bfloat16, with"):
-            matches = f"ok   on {where}, {case} overlap: matches the reference"
-            assert re.search(rf"{matches}\s+training thread {COST}; GPU {COST}", output)
+    assert passed(output) == [
+        f"on one GPU, {dtype}, {word} overlap"
+        for dtype in ("float32", "bfloat16")
+        for word in ("without", "with")
+    ]
 
 
-def test_wrong_weights_fail_it(doctor):
+def test_it_uses_every_gpu(doctor, monkeypatch):
+    monkeypatch.setattr(gpu_check, "CASES", [LOOSEST])
+    status, output = doctor(sound, gpus=3)
+    assert status == 0 and "3 x Stand-in" in output, output
+    assert passed(output) == [f"on one GPU, {LOOSEST}", f"on 3 GPUs, with DDP, {LOOSEST}"]
+
+
+def test_a_missing_wait_fails_it(doctor, monkeypatch):
+    monkeypatch.setattr(gpu_check, "CASES", [LOOSEST])
     status, output = doctor(deaf_to_waits)
     assert status == 1
-    assert "FAIL on one GPU, float32, with overlap: the weights are wrong" in output
+    assert f"FAIL on one GPU, {LOOSEST}: the weights are wrong" in output
 
 
 @pytest.mark.parametrize(

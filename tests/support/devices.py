@@ -9,14 +9,18 @@ import torch.distributed as dist
 
 from tests.support import stand_in
 from tests.support.cluster import Cluster, free_port, together, variables
+from zeroband_ext._training import device
 
 CPU, STAND_IN, CUDA = "cpu", "stand_in", "cuda"
 GPUS = torch.cuda.device_count()
 needs_a_gpu = pytest.mark.skipif(GPUS == 0, reason="needs a GPU")
 ACCELERATORS = [STAND_IN, pytest.param(CUDA, marks=needs_a_gpu)]
 
+PERIOD = 4
 # A run of a and b meets both orders between two streams, and each stream both early and late.
 ORDER_OF = {"a": "default_first", "b": "side_first", "c": "lazy"}
+# So that a test's fragments are larger than the buffer through which they come up.
+BLOCK_BYTES = {CPU: 8192, STAND_IN: 8192, CUDA: 1 << 20}
 LAG_CYCLES = 100_000_000  # About 50 ms.
 
 
@@ -28,6 +32,7 @@ def _lag(script):
 
 def init(script, kind, backend="zeroband", bound=True):
     """`bound` gives torch the rank's GPU as `device_id`."""
+    device.BLOCK_BYTES = BLOCK_BYTES[kind]
     if kind == STAND_IN:
         script.device = stand_in.install(ORDER_OF[script.name])
     if kind != CUDA:
@@ -55,6 +60,7 @@ def _leave(script, environment):
         del os.environ[name]
     os.environ.update(environment, ZEROBAND_ISLAND=script.name)
     script.steps, script.device, script.before_step = 0, torch.device("cpu"), lambda: None
+    script._last_round = []
     script.model = script.optimizer = None
     gc.collect()
 
@@ -62,9 +68,8 @@ def _leave(script, environment):
 class Runs:
     """One run after another of islands a and b in the same processes. New ones cost far more."""
 
-    def __init__(self, folders, **settings):
+    def __init__(self, folders):
         self._folders, self._cluster, self._islands = folders, None, {}
-        self._settings = settings
 
     def start(self, kind, ranks=1, names="ab", **settings):
         """Returns both islands. Only those in `names` have made their process group."""
@@ -76,7 +81,7 @@ class Runs:
             self._islands[key] = [self._cluster.launch(name, ranks) for name in "ab"]
         islands = self._islands[key]
         address = f"127.0.0.1:{free_port()}"
-        given = {**self._cluster.settings, **self._settings, "coordinator": address, **settings}
+        given = {**self._cluster.settings, "sync_every": PERIOD, "coordinator": address, **settings}
         together(islands, _leave, variables(given))
         for island in islands:
             island.clear_log()
@@ -88,3 +93,18 @@ class Runs:
         if self._cluster:
             self._cluster.close()
         self._cluster, self._islands = None, {}
+
+
+@pytest.fixture(scope="module")
+def runs_of_a_module(tmp_path_factory):
+    made = Runs(tmp_path_factory)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def runs(runs_of_a_module, request):
+    failures = request.session.testsfailed
+    yield runs_of_a_module
+    if request.session.testsfailed > failures:
+        runs_of_a_module.close()

@@ -8,7 +8,7 @@ import zlib
 import torch
 from torch import nn
 
-from tests.support import toy
+from tests.support import reference, toy
 
 LR = 0.125
 SIZES = {"first": (6, 8), "second": (5, 4), "third": (9,)}
@@ -79,3 +79,13 @@ def periods(count, islands="ab", period=3, first=0):
 
 def after(count, seed=0, **arguments):
     return expected(weights_of(Model(seed)), periods(count, **arguments))
+
+
+def streamed(sizes, islands, steps, period, parts=(None,), overlap=0):
+    """Each island's weights, with fragments and overlap."""
+
+    def step(name, number):
+        train(run.models[name], run.inner[name], name, range(number, number + 1))
+
+    run = reference.DiLoCo(Model(0, sizes), islands, sgd)
+    return list(run.stream(steps, period, parts, overlap, step).sent().values())

@@ -255,7 +255,6 @@ def _device_module():
         set_stream=streams.set_stream,
         stream=lambda stream: stream or contextlib.nullcontext(),
         synchronize=streams.synchronize,
-        memory_allocated=memory.allocated,
         cudart=lambda: memory.Runtime,
         is_available=lambda: True,
         is_initialized=lambda: True,
@@ -282,8 +281,14 @@ def _patch_torch():
 
     torch.empty = empty_maybe_pinned
     torch.Stream, torch.Event = streams.Stream, streams.Event
-    for name in ("current_stream", "set_stream", "synchronize", "memory_allocated"):
-        setattr(torch.accelerator, name, getattr(getattr(torch, NAME), name))
+    vars(torch.accelerator).update(
+        current_stream=streams.current_stream,
+        set_stream=streams.set_stream,
+        synchronize=streams.synchronize,
+        memory_allocated=memory.allocated,
+        max_memory_allocated=memory.peak,
+        reset_peak_memory_stats=memory.reset_peak,
+    )
     torch.Tensor.record_stream = memory.record_stream
     torch.Tensor.is_pinned = memory.is_pinned
     torch.Tensor.pin_memory = lambda self: memory.pin(torch.empty_like(self)).copy_(self)

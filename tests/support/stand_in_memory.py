@@ -4,6 +4,7 @@ A device tensor is a plain `torch.Tensor` whose address cannot be read. Its valu
 host memory that only queued work touches.
 """
 
+import collections
 import ctypes
 import itertools
 import weakref
@@ -18,13 +19,29 @@ CPU_KERNELS = torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 _empty = torch.empty
 _addresses = itertools.count(1 << 60, 1 << 40)
-_blocks = weakref.WeakSet()
 _registered = {}  # Sizes, by address.
 _allocated_pinned = weakref.WeakSet()
 
 
 def _host_bytes(count):
     return _empty(count, dtype=torch.uint8, device="cpu").fill_(POISON)
+
+
+class _Usage:
+    def __init__(self):
+        self._bytes = self.peak = 0
+        self.freed = collections.deque()  # Finalisers add to it, and they may not take the lock.
+
+    def add(self, count):
+        with streams.lock:
+            while self.freed:
+                self._bytes -= self.freed.popleft()
+            self._bytes += count
+            self.peak = max(self.peak, self._bytes)
+            return self._bytes
+
+
+_usage = _Usage()
 
 
 class Block:
@@ -39,17 +56,24 @@ class Block:
         self.stream, self.recorded = streams.current_stream(), set()
         self._spoil = lambda: values.fill_(POISON)
         self.stream.submit(self._spoil)
-        with streams.lock:
-            _blocks.add(self)
+        _usage.add(size)
 
     def __del__(self):
+        _usage.freed.append(self.bytes.nbytes)
         if self.recorded <= {self.stream}:
             self.stream.freed.append(self._spoil)
 
 
 def allocated(device=None):
-    with streams.lock:
-        return sum(len(block.bytes) for block in _blocks)
+    return _usage.add(0)
+
+
+def peak(device=None):
+    return _usage.peak
+
+
+def reset_peak(device=None):
+    _usage.peak = allocated()
 
 
 def record_stream(tensor, stream):

@@ -87,12 +87,12 @@ def _islands(machine: Machine, ranks: int, gpus: int) -> Iterator[dict[Connectio
     """Starts two islands, and a coordinator for each case. None outlives the block."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="zeroband-"))
-        token, addresses, hosted = secrets.token_hex(), [], []
-        for _ in CASES:
+        token, addresses, hosted = secrets.token_hex(), {}, []
+        for case in CASES:
             listener = network.listen(network.LOOPBACK, 0)
             address = Address(network.LOOPBACK, listener.getsockname()[1])
             hosted.append(coordinator.host(listener, address, Settings(token=token)))
-            addresses.append(str(address))
+            addresses[case] = str(address)
         stack.callback(hosted.clear)
         pipes = {}
         for position in range(len(ISLANDS) * ranks):

@@ -8,7 +8,7 @@ import statistics
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class Place(NamedTuple):
     rows: int  # Of each parameter.
     folder: str
     token: str
-    coordinators: Sequence[str]  # One for each case.
+    cases: Mapping[Case, str]  # Each has a coordinator's address.
 
 
 class Result(NamedTuple):
@@ -101,20 +101,20 @@ def _train(place: Place, case: Case, device: torch.device, pause: float) -> Resu
     )
 
 
-def _join(place: Place, number: int, device: torch.device) -> None:
+def _join(place: Place, case: Case, device: torch.device) -> None:
     options = zeroband_ext.Options(
-        coordinator=place.coordinators[number],
+        coordinator=place.cases[case],
         token=place.token,
         island=place.island,
         sync_every=PERIOD,
-        overlap=reference.CASES[number].overlap,
+        overlap=case.overlap,
         outer_lr=reference.OUTER_LR,
         outer_momentum=reference.OUTER_MOMENTUM,
         codec="fp32",
         vary_data=False,
         log="warning",
     )
-    store = dist.FileStore(f"{place.folder}/{place.island}-{number}", place.ranks)
+    store = dist.FileStore(f"{place.folder}/{place.island}, {case}", place.ranks)
     bound: dict[str, Any] = {"device_id": device} if device.type == "cuda" else {}
     dist.init_process_group(
         "zeroband",
@@ -143,8 +143,8 @@ def main(place: Place, open_gpu: Callable[[int], torch.device], doctor: Connecti
     torch.set_num_threads(1)  # As under torchrun.
     try:
         device, pause = open_gpu(place.gpu), 0.0
-        for number, case in enumerate(reference.CASES):
-            _join(place, number, device)
+        for case in place.cases:
+            _join(place, case, device)
             result = _train(place, case, device, pause)
             dist.destroy_process_group()
             doctor.send(result)
