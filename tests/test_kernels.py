@@ -40,12 +40,25 @@ def test_the_outer_step_is_nesterov_sgd(outer_step, dtype, shape, strided):
     assert torch.equal(param, anchor.to(dtype))
 
 
-@pytest.mark.parametrize("size", [3, 16, 50])
+@pytest.mark.parametrize("size", [3, 16, 50, 2047, 2048, 4099])
 def test_the_outer_step_stays_within_a_parameter_at_any_alignment(outer_step, size):
     for offset in range(17):
-        storage, anchor, update = torch.zeros(80), torch.zeros(size), torch.arange(1.0, size + 1)
+        storage, anchor = torch.zeros(size + 40), torch.zeros(size)
+        update = torch.arange(1.0, size + 1)
         outer_step(storage[offset : offset + size], anchor, torch.zeros(size), update, 1, 0)
-        assert torch.equal(storage, torch.nn.functional.pad(-update, (offset, 80 - offset - size)))
+        assert torch.equal(storage, torch.nn.functional.pad(-update, (offset, 40 - offset)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [100, 5003])
+def test_the_outer_step_rounds_after_every_operation(outer_step, dtype, size):
+    """A fused multiply-add would give other bits than a processor without one."""
+    torch.manual_seed(0)
+    param, (anchor, momentum, update) = torch.empty(size, dtype=dtype), torch.randn(3, size)
+    velocity = momentum * 0.8 + update
+    moved = anchor - (update + velocity * 0.8) * 0.7
+    outer_step(param, anchor, momentum, update, 0.7, 0.8)
+    toy.assert_identical([param, anchor, momentum], [moved.to(dtype), moved, velocity])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
