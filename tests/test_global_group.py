@@ -54,6 +54,22 @@ def test_all_reduce_of_every_dtype_and_operation(cluster, shape):
     assert results == [(rank, rank, sum(shape), 195) for rank in range(sum(shape))]
 
 
+def test_islands_of_one_and_two_ranks_get_the_same_bits_of_a_large_tensor(cluster):
+    """The first sums in place after the commit, and the second copies. Both need two batches."""
+
+    def noise(rank):
+        return torch.randn(9_000_001, generator=torch.Generator().manual_seed(rank))
+
+    def average(script, first):
+        tensor = noise(first + dist.get_rank())
+        dist.all_reduce(tensor, ReduceOp.AVG, global_group())
+        return torch.equal(tensor, (noise(0) + (noise(1) + noise(2))) / 3)
+
+    islands = [cluster.island(name, n, min_islands=2) for name, n in (("a", 1), ("b", 2))]
+    pending = [island.start(average, first) for first, island in enumerate(islands)]
+    assert [each.of_each_rank() for each in pending] == [[True], [True, True]]
+
+
 def test_views_futures_broadcast_and_barrier(cluster):
     def calls(script):
         group = global_group()

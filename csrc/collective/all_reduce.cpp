@@ -76,6 +76,16 @@ std::vector<Buffer> AllReduce::results() const {
   return results;
 }
 
+std::vector<std::vector<Contribution>> AllReduce::deferred_sums() const {
+  std::vector<std::vector<Contribution>> sums(defers_sums() ? progress_.size() : 0);
+  for (size_t chunk = 0; chunk < sums.size(); ++chunk) {
+    sums[chunk].resize(2);
+    sums[chunk][attempt_.self] = {reduction_->input(chunk), attempt_.weight};
+    sums[chunk][1 - attempt_.self] = progress_[chunk].contributions[1 - attempt_.self].value();
+  }
+  return sums;
+}
+
 void AllReduce::start() {
   for (size_t chunk = 0; chunk < progress_.size(); ++chunk) prepare(chunk);
   divide_windows();
@@ -196,6 +206,7 @@ std::optional<Frame> AllReduce::take_contribution(size_t chunk) {
 }
 
 void AllReduce::queue_sum(size_t chunk) {
+  if (defers_sums()) return deliver(chunk, 0);
   summable_.push_back(chunk);
   sum_ahead();
 }
@@ -311,7 +322,13 @@ Buffer AllReduce::buffer_for(const LinkKey& from, const FrameHeader& header) {
                         ? header.length == 0 || header.length == reduction_->plain_bytes(chunk)
                         : header.length <= reduction_->max_bytes(chunk, header.type);
   if (!fits) throw PeerError("a frame of the wrong length");
-  if (header.type == FrameType::result) return progress_[chunk].result.slice(0, header.length);
+  Progress& progress = progress_[chunk];
+  if (header.type == FrameType::result) return progress.result.slice(0, header.length);
+  // A frame that is sent again may be read twice at once. The slower copy can go on arriving after
+  // its sender has committed and overwritten its input, so the two must not share a buffer.
+  if (defers_sums() && !std::exchange(progress.room_lent, true)) {
+    return progress.result.slice(0, header.length);
+  }
   return header.length == 0 ? Buffer() : context_.pool.take(header.length);
 }
 

@@ -6,6 +6,10 @@
 // The holder passes the result on to the other ranks of its island that have the chunk.
 // Inputs are only ever read, so an attempt can be dropped at any point.
 //
+// Where two islands exchange and the reduction can sum in place, the sums are deferred: the other
+// island's contributions are kept in place of results, and the caller sums them after the commit.
+// That saves a pass over the values.
+//
 // Encoding and summing are tasks for the executor. Only a window of them is ahead of the links.
 // An island also sends only so far ahead of the results, which bounds what an owner must keep
 // while it waits for the slowest island.
@@ -60,8 +64,10 @@ class AllReduce {
 
   [[nodiscard]] bool uses(const LinkKey& link) const { return used_.contains(link); }
   [[nodiscard]] double fraction() const;
-  // Encoded, by chunk.
+  // Encoded, by chunk. They are empty if the sums are deferred.
   [[nodiscard]] std::vector<Buffer> results() const;
+  // By chunk, what there is to sum, in order. Nothing unless the sums are deferred.
+  [[nodiscard]] std::vector<std::vector<Contribution>> deferred_sums() const;
 
  private:
   // This island's contribution to a chunk.
@@ -77,6 +83,7 @@ class AllReduce {
     bool to_send = false;    // `own` is still needed for a frame,
     bool to_sum = false;     // or for a sum that has a place in the window.
     Buffer result;           // Room for it at first, and then cut to its length.
+    bool room_lent = false;  // To a contribution whose sum is deferred.
     bool in_window = false;  // Its contribution may go to the owner.
     bool done = false;
   };
@@ -94,6 +101,9 @@ class AllReduce {
   };
 
   [[nodiscard]] bool direct() const { return attempt_.participants.size() <= 2; }
+  [[nodiscard]] bool defers_sums() const {
+    return attempt_.participants.size() == 2 && reduction_->sums_in_place();
+  }
   [[nodiscard]] size_t owner(size_t chunk) const;
   [[nodiscard]] bool sums(size_t chunk) const { return direct() || owner(chunk) == attempt_.self; }
   [[nodiscard]] bool sends(size_t chunk) const {

@@ -3,12 +3,23 @@
 #include <algorithm>
 #include <numeric>
 
+#include "collective/shared_loop.h"
 #include "kernels/outer_step.h"
 
 namespace zeroband {
 namespace {
 
 constexpr size_t kChunkBytes = size_t{256} * 1024;
+// What one thread writes at a time. It is enough for a copy to bypass the cache.
+constexpr size_t kBatchChunks = (size_t{32} << 20) / kChunkBytes;
+
+// Calls body(first, end) for batches that cover the chunks.
+template <class Body>
+void for_each_batch(Executor& executor, size_t chunks, Body body) {
+  run_shared_loop(executor, (chunks + kBatchChunks - 1) / kBatchChunks, [&](size_t batch) {
+    body(batch * kBatchChunks, std::min(chunks, (batch + 1) * kBatchChunks));
+  });
+}
 
 // Parts that lie end to end go in one copy, as a large one bypasses the cache and is much faster.
 void copy_joined(std::span<const Buffer> parts, std::byte* out) {
@@ -98,13 +109,26 @@ size_t CallReduction::combine(size_t chunk, std::span<const Contribution> contri
   return plain_bytes(chunk);
 }
 
-void CallReduction::apply(std::span<const Buffer> results) const {
-  if (codec_ == nullptr) return copy_joined(results, call_.data.data());
-  for (size_t chunk = 0; chunk < chunks(); ++chunk) {
-    const std::span<float> values = scratch_floats(count(chunk));
-    codec_->decode(results[chunk].data(), values);
-    narrow(values, call_.dtype, slice(chunk).data());
-  }
+void CallReduction::apply(std::span<const Buffer> results, Executor& executor) const {
+  for_each_batch(executor, chunks(), [&](size_t first, size_t end) {
+    if (codec_ == nullptr) {
+      return copy_joined(results.subspan(first, end - first), slice(first).data());
+    }
+    for (size_t chunk = first; chunk < end; ++chunk) {
+      const std::span<float> values = scratch_floats(count(chunk));
+      codec_->decode(results[chunk].data(), values);
+      narrow(values, call_.dtype, slice(chunk).data());
+    }
+  });
+}
+
+void CallReduction::apply_sums(std::span<const std::vector<Contribution>> sums,
+                               Executor& executor) const {
+  for_each_batch(executor, chunks(), [&](size_t first, size_t end) {
+    for (size_t chunk = first; chunk < end; ++chunk) {
+      combine(chunk, sums[chunk], slice(chunk).data());
+    }
+  });
 }
 
 }  // namespace zeroband

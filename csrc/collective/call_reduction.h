@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "base/executor.h"
 #include "collective/call.h"
 #include "collective/reduction.h"
 
@@ -33,9 +34,13 @@ class CallReduction final : public Reduction {
                                                   std::span<const Buffer> inputs) const override;
   size_t combine(size_t chunk, std::span<const Contribution> contributions,
                  std::byte* out) const override;
+  [[nodiscard]] bool sums_in_place() const override {
+    return call_.kind == CallKind::all_reduce && codec_ == nullptr && ranks_.size() == 1;
+  }
 
-  // Writes the committed results over the call's data.
-  void apply(std::span<const Buffer> results) const;
+  // Each writes what has committed over the call's data, with the help of any free workers.
+  void apply(std::span<const Buffer> results, Executor& executor) const;
+  void apply_sums(std::span<const std::vector<Contribution>> sums, Executor& executor) const;
 
  private:
   [[nodiscard]] Buffer slice(size_t chunk) const;

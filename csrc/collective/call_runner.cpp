@@ -31,8 +31,10 @@ Reason CallRunner::finish(const Outcome& outcome, const Call& call) {
   Reason error = outcome.error;
   if (!error && outcome.ballot != 0) {
     const std::vector<Buffer> results = reducer_.results(outcome.ballot);
+    const auto sums = reducer_.deferred_sums(outcome.ballot);
     error = flaw_in_roots(outcome, call);
-    if (!error) reduction_->apply(results);
+    if (!error && sums.empty()) reduction_->apply(results, executor_);
+    if (!error && !sums.empty()) reduction_->apply_sums(sums, executor_);
   }
   drop();
   return error;

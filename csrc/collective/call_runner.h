@@ -9,7 +9,10 @@ namespace zeroband {
 class CallRunner {
  public:
   CallRunner(RankContext context, uint32_t ranks)
-      : reducer_(context, Purpose::call), pool_(context.pool), ranks_(ranks) {}
+      : reducer_(context, Purpose::call),
+        executor_(context.executor),
+        pool_(context.pool),
+        ranks_(ranks) {}
 
   void start(const Start& start, const View& view, const Call& call,
              std::function<void(Done)> on_done);
@@ -21,6 +24,7 @@ class CallRunner {
 
  private:
   Reducer reducer_;
+  Executor& executor_;
   BufferPool& pool_;
   uint32_t ranks_;
   std::shared_ptr<const CallReduction> reduction_;

@@ -51,9 +51,9 @@ void Reducer::on_frame(const LinkKey& from, Frame frame) {
   }
 }
 
-std::vector<Buffer> Reducer::results(Id ballot) const {
+const AllReduce& Reducer::committed(Id ballot) const {
   if (!running() || ballot != ballot_) throw std::logic_error("a commit of another ballot");
-  return all_reduce_->results();
+  return *all_reduce_;
 }
 
 }  // namespace zeroband

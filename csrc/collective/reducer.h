@@ -30,9 +30,14 @@ class Reducer {
   }
   [[nodiscard]] double fraction() const { return running() ? all_reduce_->fraction() : 0; }
   // Those of a ballot that has committed, which must be the one that ran last.
-  [[nodiscard]] std::vector<Buffer> results(Id ballot) const;
+  [[nodiscard]] std::vector<Buffer> results(Id ballot) const { return committed(ballot).results(); }
+  [[nodiscard]] std::vector<std::vector<Contribution>> deferred_sums(Id ballot) const {
+    return committed(ballot).deferred_sums();
+  }
 
  private:
+  [[nodiscard]] const AllReduce& committed(Id ballot) const;
+
   RankContext context_;
   Purpose purpose_;
   Position across_;

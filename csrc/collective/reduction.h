@@ -65,6 +65,9 @@ class Reduction {
   // Sums in the order given. Returns the length of the encoded result.
   virtual size_t combine(size_t chunk, std::span<const Contribution> contributions,
                          std::byte* out) const = 0;
+  // Whether this rank's contribution is its input as it stands, with no summary, and no other rank
+  // of its island needs its results. Then sums can wait for the commit and go over the input.
+  [[nodiscard]] virtual bool sums_in_place() const { return false; }
 };
 
 }  // namespace zeroband

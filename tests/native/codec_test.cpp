@@ -1,11 +1,16 @@
-// The all-reduce of a round, with codecs whose encodings vary in length and differ by direction.
+// The all-reduce of a round, with codecs whose encodings vary in length and differ by direction;
+// the writing of a call's result; and the digest.
 #include <boost/core/lightweight_test.hpp>
 #include <cstring>
 #include <list>
 
+#include "base/worker_pool.h"
 #include "collective/all_reduce.h"
+#include "collective/call_reduction.h"
+#include "collective/shared_loop.h"
 #include "diloco/gradient_mean.h"
 #include "diloco/round_reduction.h"
+#include "kernels/digest.h"
 #include "recording_transport.h"
 
 namespace zeroband {
@@ -165,6 +170,72 @@ void encoding_stays_within_a_window(const Codec& codec) {
   BOOST_TEST(sent.size() >= 15 && early > 0 && early <= 8);
 }
 
+// Island 1 of two holds ones. Two copies of the other's frame are read at once, and the slower one
+// ends in bytes that its sender has changed since the commit.
+void a_late_copy_of_a_frame_leaves_a_deferred_sum_alone(size_t faster) {
+  BufferPool pool;
+  RecordingTransport transport;
+  const Call call{.kind = CallKind::all_reduce,
+                  .data = Buffer::allocate(400),
+                  .dtype = DType::float32,
+                  .average = true};
+  std::ranges::fill(call.data.floats(), 1.0F);
+  const auto reduction = std::make_shared<CallReduction>(call, nullptr, 1, pool);
+  bool complete = false;
+  AllReduce all_reduce({transport, transport, pool, 1, 0}, reduction,
+                       {.participants = {{1, 0, 1}, {2, 0, 3}}, .shares = {0.5, 0.5}, .weight = 1},
+                       [&](Summary) { complete = true; });
+  all_reduce.start();
+  auto header = FrameHeader::of(FrameType::contribution, ReduceFields{.weight = 3});
+  header.length = 400;
+  const std::array copies{all_reduce.buffer_for({2, 0}, header),
+                          all_reduce.buffer_for({2, 0}, header)};
+  std::ranges::fill(copies.at(faster).floats(), 7.0F);
+  all_reduce.on_frame({2, 0}, {header, copies.at(faster)});
+  std::ranges::fill(copies.at(1 - faster).floats(), 2.0F);
+  BOOST_TEST(complete);
+  BOOST_TEST_EQ(transport.drain().size(), 1U);
+  BOOST_TEST_EQ(std::ranges::count(call.data.floats(), 1.0F), 100);
+  reduction->apply_sums(all_reduce.deferred_sums(), transport);
+  BOOST_TEST_EQ(std::ranges::count(call.data.floats(), 2.0F), 100);
+}
+
+// Seals are kept in checkpoints, so the digest must stay this function.
+uint64_t plain_digest(std::span<const float> values, uint64_t position) {
+  uint64_t sum = 0;
+  for (const float value : values) {
+    uint32_t hash = bits_of(value) ^ (static_cast<uint32_t>(position++) * 0x9e3779b1);
+    hash = (hash ^ (hash >> 16)) * 0x7feb352d;
+    hash = (hash ^ (hash >> 15)) * 0x846ca68b;
+    sum += hash ^ (hash >> 16);
+  }
+  return sum;
+}
+
+void the_digest_is_a_plain_sum_of_hashes() {
+  std::vector<float> values(300'001);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(mix(0, i));
+  for (const size_t count : {0, 1, 31, 32, 33, 65'535, 65'536, 65'537, 300'001}) {
+    const auto part = std::span(values).last(count);
+    for (const uint64_t position : {uint64_t{0}, uint64_t{0xfffffff0}, mix(0, 1)}) {
+      BOOST_TEST_EQ(digest(part, position), plain_digest(part, position));
+    }
+  }
+}
+
+void a_shared_loop_takes_each_index_once(Executor& executor) {
+  for (size_t count = 0; count < 100; ++count) {
+    std::vector<int> taken(count);
+    run_shared_loop(executor, count, [&](size_t index) {
+      std::this_thread::yield();
+      ++taken.at(index);
+    });
+    BOOST_TEST(taken == std::vector(count, 1));
+  }
+  const auto fail = [](size_t index) { std::ignore = std::vector<int>(5).at(index); };
+  BOOST_TEST_THROWS(run_shared_loop(executor, 9, fail), std::out_of_range);
+}
+
 }  // namespace
 }  // namespace zeroband
 
@@ -177,6 +248,13 @@ int main() try {
   }
   a_frame_that_is_cut_short_is_refused({sparse, sparse});
   encoding_stays_within_a_window(sparse);
+  for (const size_t faster : {0, 1}) a_late_copy_of_a_frame_leaves_a_deferred_sum_alone(faster);
+  WorkerPool workers(3, [](const Executor::Task& /*done*/) {});
+  a_shared_loop_takes_each_index_once(workers);
+  RecordingTransport late_workers;
+  a_shared_loop_takes_each_index_once(late_workers);
+  late_workers.run_tasks();
+  the_digest_is_a_plain_sum_of_hashes();
   return boost::report_errors();
 } catch (const std::exception& error) {
   std::cout << error.what() << '\n';
