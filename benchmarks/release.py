@@ -19,7 +19,9 @@ def _built(commit: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
         subprocess.run(
-            ["tar", "-x", "-C", folder, "--exclude=benchmarks"], input=archive, check=True
+            ["tar", "-x", "-C", folder, "--exclude=benchmarks", "--exclude=tests"],
+            input=archive,
+            check=True,
         )
         subprocess.run(
             [sys.executable, "setup.py", "-q", "build_ext", "-i"], cwd=folder, check=True

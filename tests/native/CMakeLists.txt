@@ -41,7 +41,7 @@ target_link_libraries(core OpenSSL::SSL Threads::Threads)
 # As in setup.py, a folder compiles as one file. A mutant must replace a whole object file, so the
 # sources that it alters stay apart.
 set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set(APART "/(diloco/[a-z_]+|address_book|state_choice|data_plane).cpp$")
+set(APART "/(round_reduction|update_log|schedule|diloco_schedule|address_book|state_choice|data_plane).cpp$")
 foreach(source ${CORE})
   cmake_path(GET source PARENT_PATH folder)
   cmake_path(GET folder FILENAME folder)

@@ -19,7 +19,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int64_t kValues = 200'000;
+constexpr int64_t kValues = 530'000;
 constexpr float kRate = 0.5F;
 constexpr float kMomentum = 0.5F;
 constexpr auto kToken = "token";
@@ -156,18 +156,26 @@ void train(const SessionConfig& config, int listener, StateDigests& digests,
   session.prepare_for_calls();
   session.attach(state, schedule.version(), false);
   std::vector<float> weights(kValues);
+  std::vector<float> change(kValues);
+  uint64_t rounds = 0;
   const ShardArrays arrays{{reinterpret_cast<std::byte*>(weights.data())}};
   for (Operation operation = schedule.join(false);;) {
     const StateCopy before(*state);
-    const auto work = session.submit({.operation = operation, .input = {arrays}});
+    const auto work = session.submit({.operation = operation, .input = {arrays}, .held = true});
+    session.release(work, state, arrays, {{reinterpret_cast<std::byte*>(change.data())}}, ++rounds);
     const Outcome& outcome = await(*work).outcome;
-    const auto& [update, adopted, snapshot] = work->result().round;
+    const std::shared_ptr<Mode> adopted = work->result().round.adopted;
+    const bool updates = work->result().round.update.has_value();
     operation.kind == OpKind::join ? schedule.on_join(outcome, adopted != nullptr, false)
                                    : schedule.finish(outcome, adopted != nullptr);
     const uint64_t round = outcome.state.round;
     if (adopted) state = std::dynamic_pointer_cast<OuterOptimizer>(adopted);
-    if (update) state->apply(*update, arrays);
-    if (update && !adopted) check_round(before, *state, outcome);
+    BOOST_TEST(session.step(work, state, {}, 120s).value().get().has_value());
+    if (updates && !adopted) {
+      check_round(before, *state, outcome);
+      std::ranges::transform(state->anchor().floats(), weights, weights.begin(), std::minus());
+      BOOST_TEST(weights == change);
+    }
     digests.check(round, *state);
     if (last(outcome)) return;
     check_an_average(session, round);

@@ -77,7 +77,8 @@ class DiLoCoTrainer(Trainer):
 
         self._use(self._mode)
         sharers, counts = self._mode.sharers(), [slot.shard.count for slot in self._slots]
-        self.session.ranks.agree(MOMENT, lambda: fill(sharing.own_parts(sharers, counts)))
+        own = sharing.own_parts(counts, sharers.position, sharers.size)
+        self.session.ranks.agree(MOMENT, lambda: fill(own))  # None goes on until all have.
         self._outer.seal()
         self.copies.find(self.local_parameters)
         self.audit.watch(list(self.local_parameters.values()))

@@ -140,7 +140,7 @@ class RoundBuffers:
         indices = [index for index, _ in arrangement]
         counts = [self._slots[index].shard.count for index in indices]
         queued = []
-        for position, part in sharing.own_parts(self._sharers, counts):
+        for position, part in sharing.own_parts(counts, self._sharers.position, self._sharers.size):
             host, local = staged[index := indices[position]], locals_[index]
             assert host is not None and local is not None
             copy = device.Copy(host, local, self._slots[index].shard, part)

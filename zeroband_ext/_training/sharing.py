@@ -54,10 +54,10 @@ def agree(ranks: Ranks, groups: Sequence[Sequence[int]]) -> _core.Sharers:
     return _core.Sharers(descriptor, firsts if len(set(firsts)) < ranks.size else [], ranks.rank)
 
 
-def own_parts(sharers: _core.Sharers, counts: Sequence[int]) -> Iterator[tuple[int, slice]]:
-    """This rank's share of arrays with these counts of values: indices, each with a range."""
+def own_parts(counts: Sequence[int], position: int, sharers: int) -> Iterator[tuple[int, slice]]:
+    """One sharer's part of arrays with these counts of values: indices, each with a range."""
     total = sum(counts)
-    begin, end = (total * (sharers.position + each) // sharers.size for each in (0, 1))
+    begin, end = (total * (position + each) // sharers for each in (0, 1))
     for index, count in enumerate(counts):
         if max(begin, 0) < min(end, count):
             yield index, slice(max(begin, 0), min(end, count))

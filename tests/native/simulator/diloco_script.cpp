@@ -1,4 +1,6 @@
 // A script that trains with DiLoCo.
+#include <cmath>
+
 #include "diloco/diloco_schedule.h"
 #include "diloco/outer_optimizer.h"
 #include "site.h"
@@ -75,7 +77,7 @@ class DiLoCoScript final : public Script {
   }
 
   [[nodiscard]] std::shared_ptr<Mode> make_mode(const Local& local) const override {
-    auto mode = std::make_shared<OuterOptimizer>(local.model);
+    auto mode = std::make_shared<OuterOptimizer>(local.model, local.sharers);
     for (size_t i = 0; i < local.positions.size(); ++i) {
       mode->anchor().floats()[i] = own_.state.anchor[local.positions[i]];
       mode->momentum().floats()[i] = own_.state.momentum[local.positions[i]];
@@ -103,16 +105,11 @@ class DiLoCoScript final : public Script {
     require(adopted == (effect == Effect::adopt || effect == Effect::merge),
             "an adoption was missed");
     if (adopted) read_state(done.submission->adopted);
-    const bool writes = effect == Effect::apply && !overlapped_;
-    for (size_t rank = 0; rank < locals_.size(); ++rank) {
-      const std::optional<Update>& update = done.result(rank).round.update;
-      Local& local = locals_[rank];
-      if (update) local.mode->apply(*update, writes ? arrays_of(local, fragment) : ShardArrays());
-    }
+    const Values received = take_in(done, effect == Effect::apply, fragment);
     read_state(outcome.state.id);
     count(effect, done);
     if (effect == Effect::apply) {
-      write_fragment(fragment);
+      write_fragment(fragment, received);
     } else if (effect == Effect::merge) {
       take_changed_parameters(offered);
     } else if (effect == Effect::resend) {
@@ -136,14 +133,40 @@ class DiLoCoScript final : public Script {
     own_.timetable.on_round(outcome, own == nullptr ? 0 : own->pace);
   }
 
+  // Takes the outer step. Returns what the keepers have written for the script: the new weights, or
+  // with overlap their change.
+  Values take_in(const Pending& done, bool writes, size_t fragment) {
+    Values received(own_.weights.size(), NAN);
+    if (!done.result(0).round.update) return received;
+    std::vector<Local> outs = writes ? locals_ : std::vector<Local>();
+    for (size_t rank = 0; rank < outs.size(); ++rank) {
+      std::ranges::fill(outs[rank].staged, NAN);
+      if (!overlapped_) continue;
+      locals_[rank].mode->preview(done.update(rank), arrays_of(locals_[rank], fragment),
+                                  arrays_of(outs[rank], fragment));
+    }
+    for (size_t rank = 0; rank < locals_.size(); ++rank) {
+      const bool direct = writes && !overlapped_;
+      locals_[rank].mode->apply(done.update(rank),
+                                direct ? arrays_of(outs[rank], fragment) : ShardArrays());
+    }
+    for (size_t rank = 0; rank < locals_.size(); ++rank) {
+      if (locals_[rank].sharers->size() > 1) locals_[rank].mode->settle(done.update(rank));
+    }
+    for (const Local& out : outs) {
+      for (size_t i = 0; i < out.staged.size(); ++i) {
+        if (!std::isnan(out.staged[i])) received[out.positions[i]] = out.staged[i];
+      }
+    }
+    return received;
+  }
+
   // Steps that overlapped the round are kept, on top of the new anchor.
-  void write_fragment(size_t fragment) {
-    const Values staged =
-        overlapped_ ? Values()
-                    : gather([&](size_t rank) { return std::span(locals_[rank].staged); });
+  void write_fragment(size_t fragment, const Values& received) {
     for (size_t i = 0; i < own_.weights.size(); ++i) {
       if (fragment_at(i, schedule().policy().fragments) != fragment) continue;
-      require(overlapped_ || staged[i] == own_.state.anchor[i], "the weights are not the anchor");
+      require(received[i] == own_.state.anchor[i] - (overlapped_ ? own_.sent[i] : 0),
+              "what the script is given does not lead to the anchor");
       own_.weights[i] = own_.state.anchor[i] + (overlapped_ ? own_.weights[i] - own_.sent[i] : 0);
     }
   }

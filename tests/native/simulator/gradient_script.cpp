@@ -47,7 +47,7 @@ class GradientScript final : public Script {
   }
 
   [[nodiscard]] std::shared_ptr<Mode> make_mode(const Local& local) const override {
-    return std::make_shared<GradientMean>(local.model);
+    return std::make_shared<GradientMean>(local.model, local.sharers);
   }
 
   // The rank's weights, and then its momentum.

@@ -137,6 +137,17 @@ void Script::provide_snapshots() {
   }
 }
 
+// Replicas lie on one host, on two, or each on its own.
+std::vector<uint32_t> Script::firsts_of_sharers() const {
+  const bool shares = !environment_.conditions.gradients && site_.id % 4 != 0 &&
+                      site_.sharding.kind == Sharding::Kind::replicated;
+  std::vector<uint32_t> firsts(site_.ranks.size());
+  for (uint32_t rank = 0; rank < firsts.size(); ++rank) {
+    firsts[rank] = shares && rank != site_.id % 4 ? 0 : rank;
+  }
+  return firsts;
+}
+
 void Script::join() {
   const Conditions& conditions = environment_.conditions;
   Offer offer{.model = toy_model(own_.parameters, conditions.policy.fragments),
@@ -150,10 +161,15 @@ void Script::join() {
   const StateVersion version = ask(&Schedule::version);
   if (version.id != 0) environment_.reference.define(version.id, own_.state);
   locals_.clear();
+  const std::vector<uint32_t> firsts = firsts_of_sharers();
+  std::map<uint32_t, std::shared_ptr<MemoryFile>> files;
   for (const auto& rank : site_.ranks) {
     const auto model = std::make_shared<LocalModel>(offer, locals_.size());
     Local& local = locals_.emplace_back(Local{model, positions_of(offer.model, model->shards)});
     local.staged.resize(local.positions.size());
+    auto& file = files[firsts[model->rank]];
+    if (!file) file = std::make_shared<MemoryFile>();
+    local.sharers = std::make_shared<Sharers>(file, firsts, model->rank);
     local.mode = make_mode(local);
     rank->from_script.post(
         [&plane = rank->plane, mode = local.mode, version] { plane.attach(mode, version); });

@@ -63,6 +63,7 @@ class Script {
   struct Local {
     std::shared_ptr<const LocalModel> model;
     std::vector<size_t> positions;
+    std::shared_ptr<Sharers> sharers;
     std::shared_ptr<Mode> mode;
     Values staged;
   };
@@ -71,6 +72,9 @@ class Script {
     std::vector<std::shared_ptr<Work>> works;  // By rank.
 
     [[nodiscard]] Result& result(size_t rank) const { return works[rank]->result(); }
+    [[nodiscard]] const Update& update(size_t rank) const {
+      return result(rank).round.update.value();
+    }
     [[nodiscard]] const Outcome& outcome() const { return result(0).outcome; }
   };
 
@@ -130,6 +134,7 @@ class Script {
   static bool is_over(const Pending& pending);
   void provide_snapshots();
 
+  [[nodiscard]] std::vector<uint32_t> firsts_of_sharers() const;
   void join();
   void finish_round();
   Effect effect_of(const Pending& done);
