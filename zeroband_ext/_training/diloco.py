@@ -23,7 +23,8 @@ from zeroband_ext._training.rewrites import Rewrites
 from zeroband_ext._training.round_in_flight import Arrays, RoundInFlight
 from zeroband_ext._training.saves import Save, Saves
 from zeroband_ext._training.selection import MOMENT
-from zeroband_ext._training.trainer import Source, Trainer
+from zeroband_ext._training.trainer import Trainer
+from zeroband_ext._training.training_state import Source
 
 
 class DiLoCoTrainer(Trainer):
