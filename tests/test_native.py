@@ -1,4 +1,4 @@
-"""Builds and runs the programs of tests/native, which need no torch."""
+"""Builds and runs the programs of tests/native, which link no torch."""
 
 import functools
 import os
@@ -9,6 +9,9 @@ from pathlib import Path
 
 import boost_headers
 import pytest
+import torch.distributed as dist
+
+from benchmarks import simulated_ranks
 
 pytestmark = pytest.mark.native
 
@@ -121,9 +124,34 @@ def test_many_simulated_islands_commit_rounds(count):
     assert f"{count} islands" in run(program("simulate"), "scale", count)
 
 
-@pytest.mark.parametrize("name", ["plan_test", "codec_test", "membership_test", "stream_test"])
+@pytest.mark.parametrize(
+    "name", ["plan_test", "codec_test", "layout_test", "membership_test", "stream_test"]
+)
 def test_a_part_of_the_core(name):
     run(program(name))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "size"),
+    [
+        (simulated_ranks.llama_70b(), 1024),
+        pytest.param(simulated_ranks.experts(20_000), 64, marks=pytest.mark.slow),
+    ],
+    ids=["70B", "experts"],
+)
+def test_a_large_model_starts_on_many_simulated_ranks(shapes, size):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    stored = simulated_ranks.post_other_ranks(store.port, shapes, size)
+    merged, *_ = simulated_ranks.be_rank_zero(store.port, shapes, size)
+    assert len(merged["model"]["parameters"]) == len(shapes)
+    core = simulated_ranks.hold_first_round(program("large_island"), merged)
+    assert stored < 200 * (len(shapes) + size)
+    assert core["view"] < 20 * (len(shapes) + size)
+    assert core["note"] < 1000
+
+
+def test_a_tensor_of_over_four_billion_values_is_tiled():
+    run(program("layout_test"), "huge")
 
 
 def test_messages_frames_and_tilings_are_the_golden_ones():
@@ -144,4 +172,5 @@ def test_the_parsers_survive_mutated_input():
 @pytest.mark.slow
 def test_plans_and_the_simulator_under_sanitizers():
     run(program("plan_test", "address,undefined"))
+    run(program("layout_test", "address,undefined"))
     simulate(program("simulate", "address,undefined"), 1000, 100, 10)

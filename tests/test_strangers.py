@@ -20,12 +20,12 @@ TOKEN = "correct horse battery staple"
 MAX_PENDING = 128
 
 
-def preamble(version=4, has_token=0):
+def preamble(version=5, has_token=0):
     return struct.pack("<4sHH", b"ZBND", version, has_token)
 
 
 def message(length, body=b""):
-    return preamble() + struct.pack("<12xHH16x", 4, 4) + struct.pack("<II56x", 1, length) + body
+    return preamble() + struct.pack("<12xHH16x", 5, 5) + struct.pack("<II56x", 1, length) + body
 
 
 def connect(address):

@@ -3,57 +3,12 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
-#include <span>
-#include <stdexcept>
 
 #include "kernels/digest.h"
+#include "layout/shards.h"
 
 namespace zeroband {
 namespace {
-
-constexpr size_t kMaxDimensions = 16;
-constexpr int64_t kMaxValues = int64_t{1} << 44;
-
-void require(bool condition, const std::string& otherwise) {
-  if (!condition) throw std::invalid_argument(otherwise);
-}
-
-int64_t checked_volume(const Parameter& parameter) {
-  require(!parameter.shape.empty() && parameter.shape.size() <= kMaxDimensions,
-          parameter.name + " has an unsupported number of dimensions");
-  int64_t volume = 1;
-  for (const int64_t extent : parameter.shape) {
-    require(extent >= 0 && extent <= kMaxValues / std::max<int64_t>(volume, 1),
-            parameter.name + " has an impossible shape");
-    volume *= extent;
-  }
-  return volume;
-}
-
-bool lies_within(const Box& box, const std::vector<int64_t>& shape) {
-  if (box.offset.size() != shape.size() || box.size.size() != shape.size()) return false;
-  for (size_t d = 0; d < shape.size(); ++d) {
-    if (box.offset[d] < 0 || box.size[d] <= 0 || box.size[d] > shape[d] - box.offset[d]) {
-      return false;
-    }
-  }
-  return true;
-}
-
-void validate_cover(const Parameter& parameter, std::span<const Shard> shards) {
-  int64_t uncovered = checked_volume(parameter);
-  for (size_t i = 0; i < shards.size(); ++i) {
-    require(lies_within(shards[i].box, parameter.shape),
-            "a shard of " + parameter.name + " lies outside it");
-    for (const Shard& earlier : shards.first(i)) {
-      if (intersection(earlier.box, shards[i].box)) {
-        throw std::invalid_argument("shards of " + parameter.name + " overlap");
-      }
-    }
-    uncovered -= shards[i].box.volume();
-  }
-  require(uncovered == 0, "no rank of this island holds part of " + parameter.name);
-}
 
 template <class Numbers>
 uint64_t mix_all(uint64_t seed, const Numbers& numbers) {
@@ -75,39 +30,6 @@ int64_t Box::volume() const {
   return std::accumulate(size.begin(), size.end(), int64_t{1}, std::multiplies<>());
 }
 
-bool Layout::holds(uint32_t rank, const Shard& shard) const {
-  return std::ranges::find(groups[shard.group], rank) != groups[shard.group].end();
-}
-
-std::optional<Box> intersection(const Box& a, const Box& b) {
-  Box common;
-  for (size_t d = 0; d < a.size.size(); ++d) {
-    const int64_t begin = std::max(a.offset[d], b.offset[d]);
-    const int64_t end = std::min(a.offset[d] + a.size[d], b.offset[d] + b.size[d]);
-    if (end <= begin) return std::nullopt;
-    common.offset.push_back(begin);
-    common.size.push_back(end - begin);
-  }
-  return common;
-}
-
-void validate(const Model& model, const Layout& layout) {
-  for (const auto& group : layout.groups) {
-    require(!group.empty() && std::ranges::max(group) < layout.ranks &&
-                std::ranges::adjacent_find(group, std::greater_equal<>()) == group.end(),
-            "a group of ranks is empty, unsorted or outside the island");
-  }
-  auto next = layout.shards.begin();
-  for (size_t index = 0; index < model.parameters.size(); ++index) {
-    const auto first = next;
-    for (; next != layout.shards.end() && next->parameter == index; ++next) {
-      require(next->group < layout.groups.size(), "a shard names an unknown group of ranks");
-    }
-    validate_cover(model.parameters[index], {first, next});
-  }
-  require(next == layout.shards.end(), "shards are not sorted by parameter");
-}
-
 uint64_t identify(const Model& model) {
   uint64_t id = model.generation;
   for (const Parameter& parameter : model.parameters) {
@@ -119,9 +41,10 @@ uint64_t identify(const Model& model) {
 uint64_t identify(const Model& model, const Layout& layout) {
   uint64_t id = mix(identify(model), layout.ranks);
   for (const auto& group : layout.groups) id = mix_all(id, group);
-  for (const Shard& shard : layout.shards) {
-    id = mix_all(mix_all(mix(mix(id, shard.parameter), shard.group), shard.box.offset),
-                 shard.box.size);
+  for (uint32_t index = 0; index < model.parameters.size(); ++index) {
+    for_each_shard(layout, index, [&](const Box& box, uint32_t group) {
+      id = mix_all(mix_all(mix(mix(id, index), group), box.offset), box.size);
+    });
   }
   return id;
 }

@@ -1,99 +1,103 @@
 #include "layout/tiling.h"
 
-#include <iterator>
+#include <stdexcept>
 #include <utility>
 
 #include "codec/codec.h"
 #include "kernels/digest.h"
+#include "layout/refinement.h"
 
 namespace zeroband {
 namespace {
 
-struct Cell {
-  Tile tile;
-  std::vector<uint32_t> groups;
+// How many chunks some tiles fill, as Tiling::pack would fill them. Ids count other ranks' too.
+struct ChunkCount {
+  size_t chunks = 0;
+  size_t room = 0;  // In the last.
+
+  void add(size_t volume) {
+    const size_t fits = room / kBlockValues * kBlockValues;
+    if (volume <= fits) {
+      room -= volume;
+      return;
+    }
+    const size_t more = (volume - fits + kChunkValues - 1) / kChunkValues;
+    chunks += more;
+    room = (more * kChunkValues) - (volume - fits);
+  }
 };
 
-std::span<const Shard> shards_of_parameter(std::span<const Shard> shards, uint32_t parameter) {
-  const auto range = std::ranges::equal_range(shards, parameter, {}, &Shard::parameter);
-  return {range.begin(), range.end()};
-}
-
-std::vector<Cell> refine(const std::vector<Cell>& cells, std::span<const Shard> shards) {
-  std::vector<Cell> finer;
-  for (const Cell& cell : cells) {
-    for (const Shard& shard : shards) {
-      if (auto common = intersection(cell.tile.box, shard.box)) {
-        finer.push_back({{std::move(*common)}, cell.groups});
-        finer.back().groups.push_back(shard.group);
-      }
-    }
+std::map<uint32_t, std::vector<uint32_t>> parameters_by_fragment(const Model& model) {
+  std::map<uint32_t, std::vector<uint32_t>> fragments;
+  for (uint32_t index = 0; index < model.parameters.size(); ++index) {
+    fragments[model.parameters[index].fragment].push_back(index);
   }
-  return finer;
+  return fragments;
 }
 
 }  // namespace
 
-std::vector<Shard> shards_of(const Layout& layout, uint32_t rank) {
-  std::vector<Shard> held;
-  std::ranges::copy_if(layout.shards, std::back_inserter(held),
-                       [&](const Shard& shard) { return layout.holds(rank, shard); });
-  return held;
-}
-
+// Chunks are numbered by fragment, then by their holders' groups, then by parameter and tile.
 Tiling::Tiling(Model model, std::map<uint64_t, Layout> layouts, uint64_t own, uint32_t rank)
-    : model_(std::move(model)),
-      layouts_(std::move(layouts)),
-      shards_(shards_of(layouts_.at(own), rank)) {
-  for (const auto& [layout_id, layout] : layouts_) id_ = mix(id_, layout_id);
-
-  std::map<std::pair<uint32_t, std::vector<uint32_t>>, std::vector<Tile>> tiles_by_holders;
-  for (uint32_t index = 0; index < model_.parameters.size(); ++index) {
-    const auto& shape = model_.parameters[index].shape;
-    std::vector<Cell> cells{{{{std::vector<int64_t>(shape.size()), shape}}, {}}};
-    for (const auto& [layout_id, layout] : layouts_) {
-      cells = refine(cells, shards_of_parameter(layout.shards, index));
-    }
-    for (Cell& cell : cells) {
-      for (const Shard& shard : shards_of_parameter(shards_, index)) {
-        if (intersection(shard.box, cell.tile.box)) {
-          cell.tile.shard = static_cast<uint32_t>(&shard - shards_.data());
-        }
-      }
-      tiles_by_holders[{model_.parameters[index].fragment, cell.groups}].push_back(
-          std::move(cell.tile));
-    }
+    : model_(std::move(model)), shards_(shards_of(layouts.at(own), rank)) {
+  for (auto& [layout_id, layout] : layouts) {
+    id_ = mix(id_, layout_id);
+    layout_ids_.push_back(layout_id);
+    layouts_.push_back(std::move(layout));
   }
-
-  uint32_t next_id = 0;
-  for (const auto& [key, tiles] : tiles_by_holders) {
-    const Chunk blank{.fragment = key.first, .groups = key.second};
-    const auto ranks = replicas(blank, own);
-    pack(tiles, blank, std::ranges::find(ranks, rank) != ranks.end(), next_id);
+  Refinement refinement(layouts_, position_of(own), rank);
+  const HolderLists& holders = refinement.holders();
+  size_t next_id = 0;
+  for (const auto& [fragment, parameters] : parameters_by_fragment(model_)) {
+    refinement.forget();
+    std::vector<ChunkCount> counts;
+    std::map<uint32_t, std::vector<Tile>> held;
+    for (const uint32_t index : parameters) {
+      const ParameterTiles& tiles = refinement.tiles_of(index, model_.parameters[index].shape);
+      counts.resize(holders.size());
+      for (const auto& [list, volume] : tiles.all) counts[list].add(static_cast<size_t>(volume));
+      const auto first = static_cast<uint32_t>(
+          std::ranges::lower_bound(shards_, index, {}, &Shard::parameter) - shards_.begin());
+      for (const auto& [list, box, shard] : tiles.held) held[list].push_back({box, first + shard});
+    }
+    for (const uint32_t list : holders.sorted(layouts_.size())) {
+      const auto first_id = static_cast<uint32_t>(next_id);
+      next_id += counts[list].chunks;
+      if (next_id > UINT32_MAX) throw std::invalid_argument("the model has too many chunks");
+      if (const auto own_tiles = held.find(list); own_tiles != held.end()) {
+        pack(own_tiles->second,
+             {.id = first_id, .fragment = fragment, .groups = holders.groups_in(list)});
+      }
+    }
   }
 }
 
-void Tiling::pack(std::span<const Tile> tiles, const Chunk& blank, bool held, uint32_t& next_id) {
+// `blank` has the id of the first chunk.
+void Tiling::pack(std::span<Tile> tiles, Chunk blank) {
   size_t room = 0;
-  for (const Tile& tile : tiles) {
-    if (held) tiles_.push_back(tile);
+  for (Tile& tile : tiles) {
     const auto volume = static_cast<size_t>(tile.box.volume());
+    tiles_.push_back(std::move(tile));
     for (size_t first = 0; first < volume;) {
       if (room < kBlockValues) {
-        if (held) chunks_.emplace_back(blank).id = next_id;
-        ++next_id;
+        chunks_.push_back(blank);
+        blank.id += 1;
         room = kChunkValues;
       }
       const size_t count = std::min(volume - first, room / kBlockValues * kBlockValues);
-      if (held) {
-        chunks_.back().pieces.push_back(
-            {static_cast<uint32_t>(tiles_.size() - 1), static_cast<int64_t>(first), count});
-        chunks_.back().count += count;
-      }
+      chunks_.back().pieces.push_back(
+          {static_cast<uint32_t>(tiles_.size() - 1), static_cast<int64_t>(first), count});
+      chunks_.back().count += count;
       first += count;
       room -= count;
     }
   }
+}
+
+size_t Tiling::position_of(uint64_t layout) const {
+  const auto found = std::ranges::lower_bound(layout_ids_, layout);
+  if (found == layout_ids_.end() || *found != layout) throw std::out_of_range("an unknown layout");
+  return static_cast<size_t>(found - layout_ids_.begin());
 }
 
 const Chunk* Tiling::find(uint32_t chunk_id) const {
@@ -102,10 +106,8 @@ const Chunk* Tiling::find(uint32_t chunk_id) const {
 }
 
 std::span<const uint32_t> Tiling::replicas(const Chunk& chunk, uint64_t layout) const {
-  const auto found = layouts_.find(layout);
-  const auto position = static_cast<size_t>(std::distance(layouts_.begin(), found));
-  const uint32_t group = chunk.groups.at(position);
-  return found->second.groups[group];
+  const size_t position = position_of(layout);
+  return layouts_[position].groups[chunk.groups.at(position)];
 }
 
 uint32_t Tiling::holder(const Chunk& chunk, uint64_t layout) const {

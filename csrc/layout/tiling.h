@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "layout/layout.h"
+#include "layout/shards.h"
 
 namespace zeroband {
 
@@ -45,18 +46,19 @@ struct Segment {
   size_t count;
 };
 
-std::vector<Shard> shards_of(const Layout& layout, uint32_t rank);
-
 class Tiling {
  public:
-  // `layouts` are valid for the model, by id; `own` is this rank's.
+  // `layouts` are valid for the model, by id; `own` is this rank's. Throws
+  // std::invalid_argument if they cut it into too many tiles or chunks.
   Tiling(Model model, std::map<uint64_t, Layout> layouts, uint64_t own, uint32_t rank);
 
   [[nodiscard]] uint64_t id() const { return id_; }
   // The chunks that this rank holds, by rising id.
   [[nodiscard]] std::span<const Chunk> chunks() const { return chunks_; }
   [[nodiscard]] const Chunk* find(uint32_t chunk_id) const;
-  [[nodiscard]] bool knows(uint64_t layout) const { return layouts_.contains(layout); }
+  [[nodiscard]] bool knows(uint64_t layout) const {
+    return std::ranges::binary_search(layout_ids_, layout);
+  }
 
   [[nodiscard]] std::span<const uint32_t> replicas(const Chunk& chunk, uint64_t layout) const;
   // The one replica that sends the chunk to other islands, so that each value leaves the island
@@ -66,10 +68,12 @@ class Tiling {
   [[nodiscard]] std::vector<Segment> segments(const Piece& piece) const;
 
  private:
-  void pack(std::span<const Tile> tiles, const Chunk& blank, bool held, uint32_t& next_id);
+  [[nodiscard]] size_t position_of(uint64_t layout) const;
+  void pack(std::span<Tile> tiles, Chunk blank);
 
   Model model_;
-  std::map<uint64_t, Layout> layouts_;
+  std::vector<uint64_t> layout_ids_;  // Sorted.
+  std::vector<Layout> layouts_;
   uint64_t id_ = 0;
   std::vector<Shard> shards_;
   std::vector<Tile> tiles_;

@@ -184,7 +184,9 @@ std::string flaw_in(const Hello& hello) {
   }
   try {
     validate(hello.offer->model, hello.offer->layout);
-    for (const Layout& layout : hello.layouts) validate(hello.offer->model, layout);
+    size_t shards = 0;
+    for (const Layout& layout : hello.layouts) shards += validate(hello.offer->model, layout);
+    if (shards > 2 * kMaxShards) return "the layouts of its download have too many shards";
   } catch (const std::invalid_argument& error) {
     return error.what();
   }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "protocol/notes.h"
 
 namespace zeroband {
 namespace {
@@ -14,6 +15,10 @@ using namespace std::chrono_literals;
 constexpr Time kLastWait = 1s;
 // A script that is still running after this long has chosen to go on, and its island returns.
 constexpr Time kTimeToExit = 60s;
+// A merge of heartbeats looks at every rank. So a larger island merges them in batches, which keeps
+// the work for each heartbeat to this many ranks.
+constexpr size_t kRanksPerHeartbeat = 8;
+constexpr size_t kNamedStragglers = 8;
 
 std::string describe(const Operation& operation) {
   if (operation.kind == OpKind::call) return operation.signature;
@@ -34,12 +39,13 @@ Reason disagreement(const std::vector<Operation>& operations) {
 // What is not merged here, such as the pace, is rank 0's.
 Operation merge(const std::vector<Operation>& operations) {
   Operation merged = operations.front();
-  std::set<std::string_view> notes{"", operations.front().note};
+  std::vector<std::string_view> notes{operations.front().note};
   for (size_t rank = 1; rank < operations.size(); ++rank) {
     if (merged.kind == OpKind::call) merged.weight += operations[rank].weight;
-    if (notes.insert(operations[rank].note).second) merged.note += "\n" + operations[rank].note;
+    notes.emplace_back(operations[rank].note);
     merged.revises = merged.revises || operations[rank].revises;
   }
+  merged.note = merge_notes(notes);
   if (merged.revises) merged.weight = merged.steps = 0;  // The round will move nothing.
   return merged;
 }
@@ -52,7 +58,16 @@ RankBarrier::RankBarrier(Election& election, const Profile& profile, Time now)
       heartbeat_timeout_(profile.heartbeat_timeout_ms),
       round_timeout_(profile.round_timeout_ms),
       ranks_(profile.addresses.size(), {.heard = now}),
-      ticked_(now) {}
+      ticked_(now) {
+  for (const Rank& rank : ranks_) {
+    by_download_.add(rank.fetched.serial);
+    by_checksum_.add(rank.checksum.state);
+  }
+}
+
+void RankBarrier::RankCounts::remove(Id key) {
+  if (--counts_.at(key) == 0) counts_.erase(key);
+}
 
 std::vector<Directive> RankBarrier::take_directives() {
   std::ranges::move(election_.take_directives(), std::back_inserter(directives_));
@@ -64,39 +79,58 @@ void RankBarrier::on_message(Time now, uint32_t rank, RankMessage message) {
   from.heard = now;
   std::visit(Overloaded{
                  [&](Operation& operation) {
+                   if (from.operations.empty()) with_operations_ += 1;
                    from.operations.push_back(std::move(operation));
-                   merge_operations(now);
+                   if (with_operations_ == ranks_.size()) merge_operations(now);
                  },
-                 [&](const Done& done) {
-                   std::erase_if(from.done, [&](const Done& old) {
-                     return old.ballot == done.ballot || !election_.island().is_running(old.ballot);
-                   });
-                   from.done.push_back(done);
-                   merge_votes(now, done.ballot);
-                 },
+                 [&](const Done& done) { on_done(now, from, done); },
                  [&](const Failed& failed) {
-                   election_.update(
-                       now, [&](IslandProtocol& island) { island.on_failed(failed.ballot); });
+                   update(now, [&](IslandProtocol& island) { island.on_failed(failed.ballot); });
                  },
                  [&](const Fetched& fetched) {
-                   from.fetched = fetched;
-                   merge_downloads(now, fetched.serial);
+                   by_download_.remove(std::exchange(from.fetched, fetched).serial);
+                   by_download_.add(fetched.serial);
+                   if (by_download_.at(fetched.serial) == ranks_.size()) {
+                     merge_downloads(now, fetched.serial);
+                   }
                  },
                  [&](const Checksum& checksum) {
-                   from.checksum = checksum;
-                   merge_checksums(checksum.state);
+                   by_checksum_.remove(std::exchange(from.checksum, checksum).state);
+                   by_checksum_.add(checksum.state);
+                   if (by_checksum_.at(checksum.state) == ranks_.size()) {
+                     merge_checksums(checksum.state);
+                   }
                  },
                  [&](Terminating /*news*/) {
                    if (!terminated_at_) wait_.second = now;
                    terminated_at_ = now;
                  },
-                 [&](Heartbeat& heartbeat) {
-                   if (heartbeat.held_up) links_excused_until_ = now + heartbeat_timeout_;
-                   from.heartbeat = std::move(heartbeat);
-                   merge_heartbeats(now);
-                 },
+                 [&](Heartbeat& heartbeat) { on_heartbeat(now, from, std::move(heartbeat)); },
              },
              message);
+}
+
+void RankBarrier::on_done(Time now, Rank& from, const Done& done) {
+  std::erase_if(from.done, [&](const Done& old) {
+    const bool stale = old.ballot == done.ballot || !election_.island().is_running(old.ballot);
+    if (stale) by_ballot_.remove(old.ballot);
+    return stale;
+  });
+  from.done.push_back(done);
+  by_ballot_.add(done.ballot);
+  if (by_ballot_.at(done.ballot) == ranks_.size()) merge_votes(now, done.ballot);
+}
+
+void RankBarrier::on_heartbeat(Time now, Rank& from, Heartbeat heartbeat) {
+  if (heartbeat.held_up) links_excused_until_ = now + heartbeat_timeout_;
+  from.heartbeat = std::move(heartbeat);
+  unmerged_heartbeats_ += 1;
+  if (unmerged_heartbeats_ * kRanksPerHeartbeat >= ranks_.size()) merge_heartbeats(now);
+}
+
+void RankBarrier::update(Time now, const std::function<void(IslandProtocol&)>& change) {
+  merge_heartbeats(now);
+  election_.update(now, change);
 }
 
 void RankBarrier::on_exit(Time now, uint32_t rank) {
@@ -106,13 +140,13 @@ void RankBarrier::on_exit(Time now, uint32_t rank) {
 }
 
 void RankBarrier::merge_operations(Time now) {
-  if (std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.operations.empty(); })) return;
   std::vector<Operation> operations;
   for (Rank& rank : ranks_) {
     operations.push_back(std::move(rank.operations.front()));
     rank.operations.pop_front();
+    if (rank.operations.empty()) with_operations_ -= 1;
   }
-  election_.update(now, [&](IslandProtocol& island) {
+  update(now, [&](IslandProtocol& island) {
     const Reason error = disagreement(operations);
     error ? island.submit_failure(error) : island.submit(merge(operations));
   });
@@ -124,7 +158,6 @@ void RankBarrier::merge_votes(Time now, Id ballot) {
   Id imbalance = 0;
   for (const Rank& rank : ranks_) {
     const auto done = std::ranges::find(rank.done, ballot, &Done::ballot);
-    if (done == rank.done.end()) return;
     vote.digest += done->digest;
     vote.finite = vote.finite && done->finite;
     vote.damaged = vote.damaged || done->altered;
@@ -136,33 +169,29 @@ void RankBarrier::merge_votes(Time now, Id ballot) {
     vote.digest = 0;
   }
   vote.norm = vote.finite ? std::sqrt(squares) : 0;
-  election_.update(now, [&](IslandProtocol& island) { island.on_done(vote); });
+  update(now, [&](IslandProtocol& island) { island.on_done(vote); });
 }
 
 void RankBarrier::merge_downloads(Time now, uint64_t serial) {
   Fetched all{.complete = true};
   for (const Rank& rank : ranks_) {
-    if (rank.fetched.serial != serial) return;
     all.remote = all.remote || rank.fetched.remote;
     all.lagging = all.lagging || rank.fetched.lagging;
     all.complete = all.complete && rank.fetched.complete;
   }
   // Once all has reached the island, the run may as well wait until its ranks have passed it on.
   const bool kept_up = all.complete || (all.remote && !all.lagging);
-  election_.update(
-      now, [&](IslandProtocol& island) { island.on_fetched(serial, kept_up, all.complete); });
+  update(now, [&](IslandProtocol& island) { island.on_fetched(serial, kept_up, all.complete); });
 }
 
 void RankBarrier::merge_checksums(Id state) {
   Checksum total{state};
-  for (const Rank& rank : ranks_) {
-    if (rank.checksum.state != state) return;
-    total.sum += rank.checksum.sum;
-  }
+  for (const Rank& rank : ranks_) total.sum += rank.checksum.sum;
   directives_.emplace_back(total);
 }
 
 void RankBarrier::merge_heartbeats(Time now) {
+  if (std::exchange(unmerged_heartbeats_, 0) == 0) return;
   LinkHealth health{.settled = true, .accepts = ranks_.front().heartbeat.links.accepts};
   Metrics metrics = ranks_.front().heartbeat.metrics;
   metrics.bytes_sent = metrics.bytes_received = metrics.bytes_fetched = 0;
@@ -210,17 +239,20 @@ std::string RankBarrier::faulty_rank(Time now) const {
 
 std::string RankBarrier::stragglers() const {
   // A rank may be waiting for the pending operation before it sends the next.
-  if (election_.island().has_operation()) return "";
+  if (election_.island().has_operation() || with_operations_ == 0) return "";
   std::vector<std::string> late;
-  std::string what;
+  const Operation* reached = nullptr;
   for (size_t index = 0; index < ranks_.size(); ++index) {
-    if (ranks_[index].operations.empty()) {
+    if (!ranks_[index].operations.empty()) {
+      reached = &ranks_[index].operations.front();
+    } else if (late.size() < kNamedStragglers) {
       late.push_back(std::to_string(index));
-    } else {
-      what = describe(ranks_[index].operations.front());
     }
   }
-  return what.empty() ? "" : "rank " + list_of(late) + " of this island to reach " + what;
+  const size_t unnamed = ranks_.size() - with_operations_ - late.size();
+  if (unnamed > 0) late.push_back(std::to_string(unnamed) + " more");
+  if (reached == nullptr) return "";
+  return "rank " + list_of(late) + " of this island to reach " + describe(*reached);
 }
 
 void RankBarrier::heed_sigterm(Time now) {
@@ -242,6 +274,7 @@ void RankBarrier::tick(Time now) {
     for (Rank& rank : ranks_) rank.heard = now;
     stuck_since_.reset();
   }
+  merge_heartbeats(now);
   const std::string fault = faulty_rank(now);
   heed_sigterm(now);
   election_.set_present(now, fault.empty() && !withdrawn_);

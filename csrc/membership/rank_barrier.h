@@ -1,7 +1,9 @@
 // Rank 0 speaks for its island: it tells the IslandProtocol what all of the ranks have achieved.
+// It looks at all ranks once for each thing that they achieve, and not once for each message.
 #pragma once
 
 #include <deque>
+#include <map>
 
 #include "membership/election.h"
 
@@ -27,6 +29,21 @@ class RankBarrier {
     Heartbeat heartbeat;
   };
 
+  // How many ranks are at each ballot, download or state.
+  class RankCounts {
+   public:
+    void add(Id key) { counts_[key] += 1; }
+    void remove(Id key);
+    [[nodiscard]] size_t at(Id key) const { return counts_.at(key); }
+
+   private:
+    std::map<Id, size_t> counts_;
+  };
+
+  void on_done(Time now, Rank& from, const Done& done);
+  void on_heartbeat(Time now, Rank& from, Heartbeat heartbeat);
+  // Tells the island of the heartbeats that came before, and then makes the change.
+  void update(Time now, const std::function<void(IslandProtocol&)>& change);
   void merge_operations(Time now);
   void merge_votes(Time now, Id ballot);
   void merge_downloads(Time now, uint64_t serial);
@@ -42,6 +59,11 @@ class RankBarrier {
   Time heartbeat_timeout_;
   Time round_timeout_;
   std::vector<Rank> ranks_;
+  size_t with_operations_ = 0;
+  RankCounts by_ballot_;
+  RankCounts by_download_;
+  RankCounts by_checksum_;
+  size_t unmerged_heartbeats_ = 0;
   Time ticked_;
   Time links_excused_until_{};  // A rank whose data thread is held up answers no pings.
   std::optional<Time> stuck_since_;

@@ -27,7 +27,7 @@ struct Operation {
   std::string signature;  // Calls pair only with calls of the same signature.
   uint64_t weight = 0;    // In the mean: steps behind a round, or ranks behind a call.
   uint64_t steps = 0;     // Steps that no earlier round has counted as work.
-  std::string note;  // Passed on to every island, unread: the ranks' distinct notes, a line each.
+  std::string note;       // Passed on to every island, unread. See protocol/notes.h.
   // A round asks for a revision in its place; a join waits for the run to reach its next model.
   bool revises = false;
   uint64_t total = 0;  // The step at which this island's training ends; 0 if unknown.

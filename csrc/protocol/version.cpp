@@ -3,8 +3,8 @@
 namespace zeroband {
 namespace {
 
-// Earlier versions have other frame headers, so no release speaks them beside a later one.
-constexpr uint16_t kFirstTolerantVersion = 4;
+// No release speaks an earlier version beside a later one.
+constexpr uint16_t kFirstTolerantVersion = 5;
 
 std::string describe(VersionRange range) {
   const std::string oldest = std::to_string(range.oldest);

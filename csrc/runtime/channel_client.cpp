@@ -4,32 +4,71 @@
 
 namespace zeroband {
 
+namespace {
+
+constexpr Time kTimeToGetIn{60'000};
+// Ranks that all dialled again at once would push out the handshakes under way, and none would end.
+// So they spread out over this long for each rank, and over twice as long at each further try.
+constexpr Time kPausePerRank{1};
+constexpr Time kMaxPause{10'000};
+
+}  // namespace
+
 ChannelClient::ChannelClient(Loop& loop, const Network& network, const SessionConfig& config,
                              Deliver deliver)
-    : deliver_(std::move(deliver)),
+    : loop_(loop),
+      network_(network),
+      address_(config.siblings.at(0)),
+      greeting_{.purpose = Purpose::channel,
+                .from_rank = config.rank,
+                .from_island = config.profile.id,
+                .to_island = config.profile.id},
+      deliver_(std::move(deliver)),
       heartbeat_timeout_(config.profile.heartbeat_timeout_ms),
       round_timeout_(config.profile.round_timeout_ms),
-      timer_(loop, kPingPeriod, [this] { watch_rank_zero(); }) {
-  const std::string& address = config.siblings.at(0);
+      dial_until_(clock_now() + std::min(round_timeout_, kTimeToGetIn)),
+      longest_pause_(kPausePerRank * config.siblings.size()),
+      timer_(loop, kPingPeriod, [this] { tick(); }) {
+  dial();
+}
+
+void ChannelClient::dial() {
   const auto on_message = [this](std::string_view text) {
+    backlog_.reset();
     if (auto directive = parse<Directive>(text)) deliver_(std::move(*directive));
   };
-  const auto on_lost = [this, address](ConnectionError /*error*/, const std::string& detail) {
-    const std::string what =
-        connection_->connected() ? "has exited" : "cannot be reached at " + address;
-    deliver_(Halt{{"rank 0 of this island " + what + " (" + detail + ")"}});
-    connection_.reset();
-  };
-  const Greeting greeting{.purpose = Purpose::channel,
-                          .from_rank = config.rank,
-                          .from_island = config.profile.id,
-                          .to_island = config.profile.id};
-  connection_.emplace(loop, network, address, greeting,
-                      MessageConnection::Handlers{on_message, on_lost});
+  connection_.emplace(
+      loop_, network_, address_, greeting_,
+      MessageConnection::Handlers{on_message, std::bind_front(&ChannelClient::on_lost, this)});
+  for (const std::string& text : backlog_.value()) connection_->send(text);
+}
+
+void ChannelClient::on_lost(ConnectionError error, const std::string& detail) {
+  if (backlog_ && error == ConnectionError::unreachable && clock_now() < dial_until_) {
+    const Id chance = mix(greeting_.from_rank, static_cast<Id>(clock_now().count()));
+    dial_at_ = clock_now() + Time(chance % static_cast<Id>(longest_pause_.count()));
+    longest_pause_ = std::min(2 * longest_pause_, kMaxPause);
+    return connection_.reset();
+  }
+  const std::string what = backlog_ ? "cannot be reached at " + address_ : "has exited";
+  deliver_(Halt{{"rank 0 of this island " + what + " (" + detail + ")"}});
+  leave();
 }
 
 void ChannelClient::send(RankMessage message) {
-  if (connection_) connection_->send(serialise(message));
+  std::string text = serialise(message);
+  if (connection_) connection_->send(text);
+  if (backlog_) backlog_->push_back(std::move(text));
+}
+
+void ChannelClient::leave() {
+  connection_.reset();
+  backlog_.reset();
+}
+
+void ChannelClient::tick() {
+  if (backlog_ && !connection_ && clock_now() >= dial_at_) dial();
+  watch_rank_zero();
 }
 
 // Silence is counted in ticks, which stop when this process does.

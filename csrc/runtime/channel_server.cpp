@@ -1,5 +1,7 @@
 #include "runtime/channel_server.h"
 
+#include <sys/resource.h>
+
 #include "protocol/json.h"
 
 namespace zeroband {
@@ -16,6 +18,14 @@ ElectionConfig election_config(const SessionConfig& config) {
           Time(profile.heartbeat_timeout_ms)};
 }
 
+// Each rank takes a descriptor here, and the usual soft limit is 1,024.
+void make_room_for(size_t ranks) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || ranks < limit.rlim_cur / 8) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 }  // namespace
 
 ChannelServer::ChannelServer(Loop& loop, const Network& network, const SessionConfig& config,
@@ -29,6 +39,7 @@ ChannelServer::ChannelServer(Loop& loop, const Network& network, const SessionCo
       barrier_(election_, config.profile, clock_now()),
       driver_(loop, network, election_, [this] { send_directives(); }),
       timer_(loop, kTick, [this] { tick(); }) {
+  make_room_for(clients_.size());
   driver_.flush();
 }
 
@@ -50,7 +61,9 @@ void ChannelServer::accept(const Opened& opened) {
   };
   Client& client = clients_[rank];
   client.connection.emplace(loop_, opened, MessageConnection::Handlers{on_message, on_lost});
-  for (const std::string& text : *client.backlog) client.connection->send(text);
+  // Any directive tells the rank that it is in. This one changes nothing.
+  client.connection->send(serialise(Directive(Notice{.within_island = true})));
+  for (const Buffer& text : *client.backlog) client.connection->send(text);
   client.backlog.reset();
 }
 
@@ -81,7 +94,7 @@ void ChannelServer::hear(uint32_t rank, RankMessage message) {
 
 void ChannelServer::send_directives() {
   for (Directive& directive : barrier_.take_directives()) {
-    const std::string text = clients_.size() > 1 ? serialise(directive) : "";
+    const Buffer text = clients_.size() > 1 ? Buffer::copy_of(serialise(directive)) : Buffer();
     for (Client& client : std::span(clients_).subspan(1)) {
       if (client.connection) client.connection->send(text);
       if (client.backlog) client.backlog->push_back(text);

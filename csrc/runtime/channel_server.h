@@ -22,7 +22,7 @@ class ChannelServer final : public RankChannel {
  private:
   struct Client {
     std::optional<MessageConnection> connection;
-    std::optional<std::vector<std::string>> backlog{std::in_place};  // Until the rank connects.
+    std::optional<std::vector<Buffer>> backlog{std::in_place};  // Until the rank connects.
   };
 
   void hear(uint32_t rank, RankMessage message);

@@ -112,7 +112,7 @@ void MessageConnection::lose(ConnectionError error, const std::string& detail) {
   on_lost(error, detail);
 }
 
-void MessageConnection::send(std::string_view text) {
+void MessageConnection::send(const Buffer& text) {
   if (text.size() > kMaxFrameBytes) {
     throw std::length_error("the model's description is larger than a control message may be");
   }
@@ -121,7 +121,7 @@ void MessageConnection::send(std::string_view text) {
     if (connection_) connection_->close();
     return;
   }
-  queue_.push_back({{.type = FrameType::message, .serial = ++sent_}, Buffer::copy_of(text)});
+  queue_.push_back({{.type = FrameType::message, .serial = ++sent_}, text});
   queued_bytes_ += text.size();
   if (connection_) connection_->wake();
 }

@@ -31,7 +31,9 @@ class MessageConnection {
   void accept(const Opened& opened);
   // For a dialler that is to stay.
   void hold_lifeline();
-  void send(std::string_view text);
+  void send(std::string_view text) { send(Buffer::copy_of(text)); }
+  // Connections that send one message can share its bytes.
+  void send(const Buffer& text);
   // Sends what is queued, then ends. on_lost follows once the peer has read it all.
   void finish();
   // Pings if nothing has been sent for that long.

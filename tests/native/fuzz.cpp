@@ -80,7 +80,13 @@ std::vector<std::string> fuzz_seeds() {
     frames.append(reinterpret_cast<const char*>(&header), sizeof(header)).append(text);
   };
   Report report{.seen = 999, .state = {.id = 5}, .wants_in = true, .operation = Operation()};
-  const Offer offer{{{{"weight", {2, 3}}}}, {1, {{0}}, {{0, {{0, 0}, {2, 3}}, 0}}}};
+  const Offer offer{.model = {{{"listed", {2, 3}}, {"ruled", {5, 4}}}},
+                    .layout = {.ranks = 1,
+                               .groups = {{0}},
+                               .shards = {{0, {{0, 0}, {2, 3}}, 0}},
+                               .grids = {{{{0, 2}, {1, 2}}, {0, 0, 0, 0}}},
+                               .rules = {{{5, 4}, 0}},
+                               .rule_of = {kNoRule, 0}}};
   for (const Id id : {2, 3}) {
     add(Hello{"run", {id, std::to_string(id), {"there"}, {}, 1, 1000, 1000}, offer, report});
   }

@@ -2,6 +2,7 @@
 #include <boost/core/lightweight_test.hpp>
 
 #include "membership/rank_barrier.h"
+#include "protocol/notes.h"
 
 namespace zeroband {
 namespace {
@@ -149,6 +150,26 @@ void newcomers_are_screened() {
                 "version " + std::to_string(version));
 }
 
+void merged_notes_say_each_thing_once() {
+  const auto merged = [](const std::vector<std::string>& notes) {
+    return merge_notes(std::vector<std::string_view>(notes.begin(), notes.end()));
+  };
+  BOOST_TEST_EQ(merged({"", "", ""}), "");
+  BOOST_TEST_EQ(merged({"", "text", "text", "[1]"}), "\ntext\n[1]");
+  const std::string first = R"({"digests": {"k": "ab"}, "steps": true})";
+  BOOST_TEST_EQ(merged({first, R"({"steps": true})", R"({"digests": {"k": "ac"}, "steps": true})"}),
+                first + "\n" + R"({"digests":{"k":"ac"}})");
+  const auto lines_for = [&](const std::function<std::string(const std::string&)>& note_of) {
+    std::vector<std::string> notes(100);
+    for (size_t rank = 0; rank < notes.size(); ++rank) notes[rank] = note_of(std::to_string(rank));
+    return 1 + static_cast<size_t>(std::ranges::count(merged(notes), '\n'));
+  };
+  BOOST_TEST_EQ(lines_for([](const auto& rank) { return R"({"a": {"k": )" + rank + "}}"; }),
+                kValuesPerKey);
+  BOOST_TEST_EQ(lines_for([](const auto& rank) { return R"({"a": {"k)" + rank + R"(": 1}})"; }),
+                100U);
+}
+
 }  // namespace
 }  // namespace zeroband
 
@@ -156,6 +177,7 @@ int main() try {
   zeroband::calls_run_beside_a_round_and_end_in_order();
   zeroband::calls_that_the_others_made_beside_a_round_are_made_alone();
   zeroband::newcomers_are_screened();
+  zeroband::merged_notes_say_each_thing_once();
   return boost::report_errors();
 } catch (const std::exception& error) {
   std::cout << error.what() << '\n';

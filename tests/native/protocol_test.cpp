@@ -52,7 +52,7 @@ void write_messages(std::ostream& out) {
 // A default is part of the protocol too, because writers leave it out.
 void write_defaults(std::ostream& out) {
   using Records = std::tuple<Hello, Offer, Parameter, Operation, Vote, Outcome, Contributor, View,
-                             IslandView, Event>;
+                             IslandView, Event, Cut, Grid, Rule>;
   boost::mp11::mp_for_each<Records>([&](const auto& blank) {
     boost::json::value value;
     records::write(blank, value, records::Defaults::written);
@@ -153,7 +153,7 @@ void versions_must_overlap() {
   BOOST_TEST_EQ(rejection_of({.oldest_version = newest, .newer_versions = 9}, false), "");
   const std::string text =
       rejection_of({.oldest_version = static_cast<uint16_t>(newest + 1)}, false);
-  BOOST_TEST(text.find("Upgrade zeroband-ext wherever it speaks version 4") != std::string::npos);
+  BOOST_TEST(text.find("Upgrade zeroband-ext wherever it speaks version 5") != std::string::npos);
 }
 
 }  // namespace

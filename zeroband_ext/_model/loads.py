@@ -18,6 +18,7 @@ from zeroband_ext._model.local_parameters import (
     has_memory,
     local_of,
 )
+from zeroband_ext._session.ranks import distinct
 
 FIRST_VALUES = 4
 MAX_MODELS = 2**15 - 1
@@ -84,7 +85,7 @@ def on_this_rank(local_parameters: Iterable[LocalParameter]) -> list[Any]:
 
 def combine(ranks: Sequence[list[Any]]) -> Evidence:
     """One rank may have drawn or loaded weights for all."""
-    seen, models, files = zip(*ranks, strict=True)
+    seen, models, files = zip(*distinct(ranks), strict=True)
     names = {name for each in seen for name in each}
     fresh = {name for each in seen for name in each if each[name]}
     return Evidence(2 * len(fresh) < len(names), max(models), any(files))

@@ -4,14 +4,14 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from zeroband_ext._model.grids import Cell, Extents, cell_of
 from zeroband_ext._torch import fsdp, private
 
-Extents = tuple[int, ...]
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -22,6 +22,7 @@ class Shard:
     offset: Extents
     size: Extents
     start: int  # Of its values in the flattened local tensor.
+    cell: Cell | None = field(default=None, compare=False)  # What its box may be.
 
     @property
     def count(self) -> int:
@@ -202,20 +203,43 @@ def shards_of(name: str, shape: Extents, begin: int, count: int, start: int) -> 
         start += math.prod(size)
 
 
-def local_parameter_of(parameter: Any, name: str) -> LocalParameter:
-    shape = tuple(parameter.shape) or (1,)
-    offset, size, partners = (0,) * len(shape), shape, []
+class Place(NamedTuple):
+    """Where this rank's values of a DTensor lie."""
+
+    offset: Extents
+    size: Extents
+    cell: Cell | None
+    first_rank: int  # Of its mesh.
+
+
+def _place_of(dtensor: Any, name: str, shape: Extents) -> Place:
+    mesh, placements = dtensor.device_mesh, dtensor.placements
+    if any(placement.is_partial() for placement in placements):
+        raise ValueError(f"parameter {name} has a Partial placement, which holds no weights")
+    whole = Place((0,) * len(shape), shape, None, int(mesh.mesh.min()))
+    if (coordinate := mesh.get_coordinate()) is None:
+        return whole._replace(size=(0,))
+    if dtensor.ndim == 0:
+        return whole
+    cell = cell_of(placements, mesh.shape, coordinate, len(shape))
+    return Place(*private.local_box(dtensor), cell, whole.first_rank)
+
+
+def local_parameter_of(
+    parameter: Any, name: str, places: dict[Any, Place] | None = None
+) -> LocalParameter:
+    """Torch is slow to place a DTensor. Calls that share `places` ask it once for each kind."""
+    shape, local = tuple(parameter.shape) or (1,), local_of(parameter)
+    shard, partners = Shard(name, shape, (0,) * len(shape), shape, 0), []
     if is_dtensor(parameter):
-        mesh = parameter.device_mesh
-        partners = [int(mesh.mesh.min())]
-        if any(placement.is_partial() for placement in parameter.placements):
-            raise ValueError(f"parameter {name} has a Partial placement, which holds no weights")
-        if mesh.get_coordinate() is None:
-            size = (0,)
-        elif parameter.ndim > 0:
-            offset, size = private.local_box(parameter)
-    shard = Shard(name, shape, offset, size, 0)
-    kind = EncodedLocalParameter if is_encoded(local_of(parameter)) else LocalParameter
+        # A subclass may say for itself where it lies.
+        if places is None or type(private.local_tensor(parameter)) not in PLAIN:
+            places = {}
+        key = id(parameter.device_mesh), parameter.placements, parameter.shape, local.shape
+        place = places[key] = places.get(key) or _place_of(parameter, name, shape)
+        shard = Shard(name, shape, place.offset, place.size, 0, place.cell)
+        partners = [place.first_rank]
+    kind = EncodedLocalParameter if is_encoded(local) else LocalParameter
     return kind(parameter, name, [shard] if shard.count else [], partners)
 
 

@@ -21,6 +21,7 @@ from zeroband_ext._model.local_parameters import (
     has_memory,
     local_parameter_of,
 )
+from zeroband_ext._session.ranks import distinct
 from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training import staging
 from zeroband_ext._training.fingerprints import identify
@@ -101,7 +102,7 @@ class Averages:
             self._all = ranks.agree(
                 "the same optimizer step",
                 lambda: self._shapes(list(self._buffers().values())),
-                lambda shares: {key: shape for share in shares for key, shape in share.items()},
+                lambda shares: {k: shape for each in distinct(shares) for k, shape in each.items()},
             )
 
     def _buffers(self) -> dict[str, LocalParameter]:

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,60 +13,96 @@ from zeroband_ext._model.local_parameters import (
     EncodedLocalParameter,
     LocalParameter,
     Shard,
+    boxes_of,
     has_memory,
     local_of,
     stored_tensors,
 )
 from zeroband_ext._session.ranks import Ranks
 from zeroband_ext._session.session import Json
-from zeroband_ext._training import generators, staging
+from zeroband_ext._training import generators, replicas, staging
+from zeroband_ext._training.census import Held
+from zeroband_ext._training.replicas import Group
+
+VALUES_AT_ONCE = 1 << 22
 
 
 def identify(*parts: Any) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") or 1
 
 
-def _digests(shards: Iterable[tuple[Shard, Tensor]]) -> list[Any]:
-    return [[shard.name, shard.offset, staging.digest(values, shard)] for shard, values in shards]
-
-
-def _combine(digests: Iterable[list[Any]]) -> int:
-    totals: Counter[str] = Counter()
-    for name, _, digest in {(n, tuple(at), d) for rank in digests for n, at, d in rank}:
-        totals[name] += digest
-    return identify(sorted((name, total % 2**64) for name, total in totals.items()))
-
-
 def of_values(ranks: Ranks, moment: str, shards: Iterable[tuple[Shard, Tensor]]) -> int:
     """The same for any sharding, and any number of replicas."""
-    return int(ranks.agree(moment, lambda: _digests(shards), _combine))
+    digests: list[tuple[Shard, int]] = []
+
+    def held() -> list[Held]:
+        digests.extend((shard, staging.digest(values, shard)) for shard, values in shards)
+        return [Held(shard) for shard, _ in digests]
+
+    groups = replicas.find_groups(ranks, moment, held)
+    numbers = [(s, group, digest) for (s, digest), group in zip(digests, groups, strict=True)]
+    return identify(replicas.compare(ranks, moment, lambda: numbers).total)
 
 
-def _frozen_values(local_parameter: LocalParameter) -> Iterable[tuple[Shard, Tensor]]:
-    local = local_of(local_parameter.parameter)
+def _pieces(shard: Shard, part: int, parts: int) -> Iterator[Shard]:
+    """One of several equal parts of a shard, as boxes of a bounded size."""
+    begin, end = shard.count * part // parts, shard.count * (part + 1) // parts
+    start = shard.start + begin
+    for first in range(begin, end, VALUES_AT_ONCE):
+        for within, size in boxes_of(shard.size, first, min(first + VALUES_AT_ONCE, end)):
+            offset = tuple(a + b for a, b in zip(shard.offset, within, strict=True))
+            yield (piece := Shard(shard.name, shard.shape, offset, size, start))
+            start += piece.count
+
+
+def _digest_part(local: Tensor, shard: Shard, part: int, parts: int) -> int:
+    local = local.contiguous()
+    return sum(staging.digest(staging.on_host(local, p), p) for p in _pieces(shard, part, parts))
+
+
+def _digest_frozen(local_parameter: LocalParameter, shard: Shard, part: int, parts: int) -> int:
     if not isinstance(local_parameter, EncodedLocalParameter):
-        if has_memory(local := local_parameter.own()) and not local.is_complex():
-            yield from ((shard, staging.on_host(local, shard)) for shard in local_parameter.shards)
-        return
+        return _digest_part(local_parameter.own(), shard, part, parts)
     # Quantised weights are compared as they are stored. That matches only under one sharding.
-    for shard in local_parameter.shards:
-        for number, stored in enumerate(stored_tensors(local)):
-            shape = (stored.numel(),)
-            part = Shard(f"{shard.name}{shard.offset}/{number}", shape, (0,), shape, 0)
-            yield part, staging.on_host(stored, part)
+    total = 0
+    for number, stored in enumerate(stored_tensors(local_of(local_parameter.parameter))):
+        flat = Shard(f"{shard.name}{shard.offset}/{number}", (n := stored.numel(),), (0,), (n,), 0)
+        total += replicas.weight_of(flat.name) * _digest_part(stored, flat, part, parts)
+    return total % replicas.MODULUS
+
+
+def _is_readable(local_parameter: LocalParameter) -> bool:
+    if isinstance(local_parameter, EncodedLocalParameter):
+        return True
+    return has_memory(local := local_parameter.own()) and not local.is_complex()
+
+
+def of_frozen(ranks: Ranks, moment: str, frozen: Sequence[LocalParameter]) -> int:
+    """As `of_values`, but ranks that are known to be replicas each read only a part."""
+    shards = [(each, shard) for each in frozen if _is_readable(each) for shard in each.shards]
+    groups = replicas.find_groups(ranks, moment, lambda: [Held(s, p.partners) for p, s in shards])
+
+    def digest(each: LocalParameter, shard: Shard, group: Group) -> tuple[Shard, Group | None, int]:
+        if not group.tied:
+            return shard, group, _digest_frozen(each, shard, 0, 1)
+        part = group.ranks.index(ranks.rank)
+        return shard, None, _digest_frozen(each, shard, part, len(group.ranks))
+
+    def digests() -> list[tuple[Shard, Group | None, int]]:
+        return [digest(*pair, group) for pair, group in zip(shards, groups, strict=True)]
+
+    return identify(replicas.compare(ranks, moment, digests).total)
 
 
 def traits(
     ranks: Ranks, moment: str, frozen: Sequence[LocalParameter], device: torch.device
 ) -> str:
     """What an island shows to the others when it joins."""
-    shards = (pair for local_parameter in frozen for pair in _frozen_values(local_parameter))
-    agreed = ranks.agree(
-        moment,
-        lambda: _digests(shards),
-        lambda all_: {"frozen": _combine(all_), "generators": generators.fingerprints(device)},
+    any_frozen, states = ranks.agree(
+        moment, lambda: bool(frozen), lambda all_: (any(all_), generators.fingerprints(device))
     )
-    return json.dumps(agreed)
+    digest = of_frozen(ranks, moment, frozen) if any_frozen else identify(0)
+    return json.dumps({"frozen": digest, "generators": states})
 
 
 def compare_traits(islands: list[Json], own_id: int, vary_data: bool, device: torch.device) -> None:

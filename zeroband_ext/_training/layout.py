@@ -1,16 +1,18 @@
 """Merges what each rank holds into the island's layout, as csrc/layout/layout.h defines it."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from zeroband_ext import _core
+from zeroband_ext._model.grids import Extents
 from zeroband_ext._model.local_parameters import LocalParameter, Shard, checksum
 from zeroband_ext._session.ranks import Ranks
+from zeroband_ext._training import census, replicas, rules
+from zeroband_ext._training.census import Census, Held, Spread
 from zeroband_ext._training.selection import MOMENT
 
 Json = dict[str, Any]
@@ -30,90 +32,33 @@ class Slot:
     replicas: Sequence[int]  # The ranks that hold the shard.
 
 
-def describe(local_parameter: LocalParameter, values: Tensor) -> list[Any]:
-    """`values` are those that true replicas have in common."""
-    guess = [
-        local_parameter.likely_partners,
-        checksum(values) if local_parameter.likely_partners else 0,
-    ]
-    return [
-        [shard.name, shard.shape, shard.offset, shard.size, local_parameter.partners, *guess]
-        for shard in local_parameter.shards
-    ]
-
-
-def _ties(described: Sequence[list[Any]]) -> dict[str, dict[int, list[int]]]:
-    """For each name, the ranks that hold it, each with the ranks that hold the same tensor."""
-    checksums: dict[tuple[Any, ...], int] = {}
-    unequal = {
-        name
-        for shards in described
-        for name, _, offset, *_, own in shards
-        if checksums.setdefault((name, *offset), own) != own
-    }
-    ties: dict[str, dict[int, list[int]]] = defaultdict(dict)
-    for rank, shards in enumerate(described):
-        for name, *_, partners, likely, _ in shards:
-            ties[name][rank] = partners if name in unequal else partners + likely
-    return ties
-
-
-def _families(ties: dict[int, list[int]]) -> dict[int, int]:
-    """For each rank, the first of all the ranks that it is tied to, directly or not."""
-    parent: dict[int, int] = {}
-
-    def first_of(rank: int) -> int:
-        while parent.setdefault(rank, rank) != rank:
-            rank = parent[rank]
-        return rank
-
-    for rank, partners in ties.items():
-        for partner in partners:
-            lower, higher = sorted((first_of(rank), first_of(partner)))
-            parent[higher] = lower
-    return {rank: first_of(rank) for rank in ties}
-
-
-def merge(described: Sequence[list[Any]], fragments: int, generation: int) -> Json:
-    """The model and the layout of an `Offer`."""
-    families = {name: _families(tied) for name, tied in _ties(described).items()}
-    # Where unrelated ranks hold a tensor of one name, each is a parameter of its own.
-    paired = {name for name, firsts in families.items() if len(set(firsts.values())) > 1}
-    known: dict[str, tuple[str, list[int]]] = {}
-    holders: dict[str, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, shards in enumerate(described):
-        for name, shape, offset, size, *_ in shards:
-            label = f"{name}{PAIRED_SUFFIX}{families[name][rank]}" if name in paired else name
-            if known.setdefault(label, (name, shape))[1] != shape:
+def merge(found: Census, unequal: Collection[str], fragments: int, generation: int) -> Json:
+    """The model and the layout of an `Offer`. Likely partners differ in the `unequal` names."""
+    known: dict[str, tuple[Extents, Spread, bool]] = {}
+    for name, spreads in found.tensors.items():
+        families = census.families_of(spreads, guess=name not in unequal)
+        # Where unrelated ranks hold a tensor of one name, each is a parameter of its own.
+        paired = len({first for first, *_ in families}) > 1
+        for first, shape, spread in families:
+            label = f"{name}{PAIRED_SUFFIX}{first}" if paired else name
+            if label in known:
                 raise ValueError(f"the ranks of this island disagree on the shape of {name}")
-            holders[label][tuple(offset), tuple(size)].append(rank)
-    if not holders:
+            known[label] = shape, spread, paired
+    if not known:
         raise ValueError("there is nothing to share: no optimizer has a parameter that trains")
-    if len(holders) < fragments:
+    if len(known) < fragments:
         raise ValueError(
-            f"ZEROBAND_FRAGMENTS is {fragments}, and only {len(holders)} parameters are trained"
+            f"ZEROBAND_FRAGMENTS is {fragments}, and only {len(known)} parameters are trained"
         )
     labels = sorted(known)
-    chosen = _core.assign_fragments([math.prod(known[label][1]) for label in labels], fragments)
-    groups: dict[tuple[int, ...], int] = {}
-    shards = [
-        {
-            "parameter": index,
-            "box": {"offset": offset, "size": size},
-            "group": groups.setdefault(tuple(ranks), len(groups)),
-        }
-        for index, label in enumerate(labels)
-        for (offset, size), ranks in sorted(holders[label].items())
-    ]
+    chosen = _core.assign_fragments([math.prod(known[label][0]) for label in labels], fragments)
     parameters = [
-        {"name": label, "shape": shape, "fragment": fragment, "paired": name in paired}
-        for label, (name, shape), fragment in zip(
-            labels, map(known.__getitem__, labels), chosen, strict=True
-        )
+        {"name": label, "shape": known[label][0], "fragment": fragment, "paired": known[label][2]}
+        for label, fragment in zip(labels, chosen, strict=True)
     ]
     return {
         "model": {"parameters": parameters, "generation": generation},
-        "layout": {"ranks": len(described), "groups": list(groups), "shards": shards},
+        "layout": rules.layout_of(found.ranks, (known[label][:2] for label in labels)),
     }
 
 
@@ -125,11 +70,28 @@ def agree(
     generation: int,
 ) -> Json:
     """`start` gives the values that true replicas have in common."""
-    merged: Json = ranks.agree(
-        MOMENT,
-        lambda: [shard for each in local_parameters for shard in describe(each, start(each))],
-        lambda described: merge(described, fragments, generation),
-    )
+    held = [Held(s, p.partners, p.likely_partners) for p in local_parameters for s in p.shards]
+
+    def merged_with(unequal: Collection[str] | None) -> Json | None:
+        def decide(described: list[list[Any]]) -> Json | None:
+            found = Census(described)
+            if found.has_likely_partners and unequal is None:
+                return None
+            return merge(found, unequal or (), fragments, generation)
+
+        merged: Json | None = ranks.agree_in_parts(MOMENT, lambda: census.describe(held), decide)
+        return merged
+
+    def checksums() -> list[tuple[Shard, replicas.Group, int]]:
+        numbers: list[int] = []
+        for each in local_parameters:
+            numbers += [checksum(start(each)) if each.likely_partners else 0] * len(each.shards)
+        return list(zip((each.shard for each in held), groups, numbers, strict=True))
+
+    if (merged := merged_with(None)) is None:
+        groups = replicas.find_groups(ranks, MOMENT, lambda: held)
+        merged = merged_with(replicas.compare(ranks, MOMENT, checksums).differing)
+    assert merged is not None
     return merged
 
 

@@ -13,7 +13,7 @@ from zeroband_ext._model.local_parameters import (
     has_memory,
     local_of,
 )
-from zeroband_ext._session.ranks import Ranks
+from zeroband_ext._session.ranks import Ranks, distinct
 from zeroband_ext._training.fingerprints import identify
 from zeroband_ext._training.structure import Structure
 
@@ -66,42 +66,47 @@ def check_shareable(local_parameter: LocalParameter) -> None:
         raise TypeError(f"the values of parameter {local_parameter.name}, a {kind}, cannot be read")
 
 
-def _describe(request: Request) -> dict[str, Any]:
-    described: dict[str, Any] = {"primary": {}, "secondary": {}, "optimized": []}
+def _describe(request: Request) -> list[Any]:
+    """The tensors that it has, and those that it has shards of. Under FSDP1 only these differ."""
+    parts: list[dict[str, Any]] = [
+        {"primary": {}, "secondary": {}, "optimized": []} for _ in range(2)
+    ]
     family = []
     for root in request.structure.roots:
         primary = any(each in request.primary for each in root.local_parameters)
         family += [each.name for each in root.parameters.values()] if primary else []
         for tensor, local_parameter in root.local_parameters.items():
-            shapes = {
-                local_parameter.name: None,
-                **{shard.name: shard.shape for shard in local_parameter.shards},
-            }
-            if shapes := {name: shape for name, shape in shapes.items() if name in request.names}:
-                check_shareable(local_parameter)
-                described["primary" if primary else "secondary"].update(shapes)
-                described["optimized"] += shapes if tensor in request.optimized else ()
-    return {**described, "family": identify(family)}
+            if not any(name in request.names for name in local_parameter.names):
+                continue
+            check_shareable(local_parameter)
+            has: dict[str, Any] = {local_parameter.name: None}
+            holds: dict[str, Any] = {shard.name: shard.shape for shard in local_parameter.shards}
+            for part, all_shapes in zip(parts, (has, holds), strict=True):
+                shapes = {name: s for name, s in all_shapes.items() if name in request.names}
+                part["primary" if primary else "secondary"].update(shapes)
+                part["optimized"] += shapes if tensor in request.optimized else ()
+    return [identify(family), *parts]
 
 
-def _decide(ranks: Sequence[dict[str, Any]]) -> list[Any]:
+def _decide(ranks: Sequence[list[Any]]) -> list[Any]:
     # Where ranks have one model, what only some of them train beside it is those ranks' own.
-    alike = len({rank["family"] for rank in ranks}) == 1
-    private = alike and not all(rank["secondary"] for rank in ranks)
+    alike = len({family for family, *_ in ranks}) == 1
+    private = alike and not all(has["secondary"] or holds["secondary"] for _, has, holds in ranks)
+    parts = distinct(part for _, *both in ranks for part in both)
     shapes: dict[str, Any] = {}
-    for rank in ranks:
-        for name, shape in {**({} if private else rank["secondary"]), **rank["primary"]}.items():
+    for part in parts:
+        for name, shape in {**({} if private else part["secondary"]), **part["primary"]}.items():
             shapes[name] = shape or shapes.get(name)
-    return [shapes, sorted({name for rank in ranks for name in rank["optimized"]})]
+    return [shapes, sorted({name for part in parts for name in part["optimized"]})]
 
 
 def select(ranks: Ranks, make_request: Callable[[], Request]) -> Selection:
     """An error in any rank's request is raised on all of them."""
     made: list[Request] = []
 
-    def describe() -> dict[str, Any]:
+    def describe() -> list[Any]:
         made.append(make_request())
         return _describe(made[0])
 
-    shapes, optimized = ranks.agree(MOMENT, describe, _decide)
+    shapes, optimized = ranks.agree_in_parts(MOMENT, describe, _decide)
     return Selection(made[0], shapes, set(optimized))

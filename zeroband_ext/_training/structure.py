@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from zeroband_ext._model import masters, models
 from zeroband_ext._model.local_parameters import (
     LocalParameter,
+    Place,
     flat_local_parameters,
     is_dtensor,
     local_parameter_of,
@@ -61,9 +62,9 @@ class Structure:
 
     def around(self, tensors: Collection[Tensor]) -> "Structure":
         """Only the roots that have any of these, so that the rest can be freed."""
-        kept = [
+        kept = {
             root for root in self.roots if any(each in tensors for each in root.local_parameters)
-        ]
+        }
         bare = any(root.module is None for root in kept)
         roots = [root for root in self.roots if root in kept or (bare and root.suspected)]
         return Structure(roots, self.masters)
@@ -151,12 +152,13 @@ def _read(
                 root.buffers[models.join(path, key)] = weakref.ref(inner), key
     present = {p: models.join(prefix, name) for p, name in models.names_in(module).items()}
     in_use = set(present.values())
+    places: dict[Any, Place] = {}
     for parameter, name in present.items():
         if parameter not in root.parameters and not nn.parameter.is_lazy(parameter):
             # Pruning renames a parameter. It keeps its name in the run, unless another takes that.
             earlier = names.get(parameter, name)
             root.parameters[parameter] = local_parameter_of(
-                parameter, name if earlier in in_use else earlier
+                parameter, name if earlier in in_use else earlier, places
             )
     root.parameters = {p: each for p, each in root.parameters.items() if p not in taken}
     return root
@@ -184,15 +186,17 @@ def _note_tensor_parallelism(
     }
     if not meshes:
         return
-    widest = max(meshes.values(), key=lambda mesh: mesh.size())
+    sizes = {key: mesh.size() for key, mesh in {id(m): m for m in meshes.values()}.items()}
+    widest = max(meshes.values(), key=lambda mesh: sizes[id(mesh)])
+    first_rank = int(widest.mesh.min())
     for local_parameter in local_parameters:
         # Beside FSDP, a plain tensor is one that it was told to ignore, such as an expert.
         if (
-            meshes[local_parameter].size() < widest.size()
+            sizes[id(meshes[local_parameter])] < sizes[id(widest)]
             if local_parameter in meshes
             else not beside_fsdp
         ):
-            local_parameter.likely_partners = [int(widest.mesh.min())]
+            local_parameter.likely_partners = [first_rank]
 
 
 def _find_masters(
