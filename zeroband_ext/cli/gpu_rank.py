@@ -93,9 +93,11 @@ def _train(place: Place, case: Case, device: torch.device, pause: float) -> Resu
     expected = reference.final_weights(case)[place.island]
     pairs = zip(model.weights, expected.to(device), strict=True)
     errors = torch.stack([(weights.detach().float() - row).abs().max() for weights, row in pairs])
+    error, rounds = float(errors.max() / expected.abs().max()), zeroband_ext.status().round
+    zeroband_ext.sync()  # Or it warns of steps that were never shared.
     return Result(
-        float(errors.max()) / float(expected.abs().max()),
-        zeroband_ext.status().round,
+        error,
+        rounds,
         _added_to_a_period(host),
         _added_to_a_period([first.elapsed_time(last) / 1000 for first, last in events]),
     )
@@ -130,7 +132,7 @@ def _end_with_the_doctor() -> None:
     doctor = multiprocessing.parent_process()
     assert doctor is not None
     doctor.join()
-    os._exit(1)
+    signal.raise_signal(signal.SIGKILL)
 
 
 def main(place: Place, open_gpu: Callable[[int], torch.device], doctor: Connection) -> None:
