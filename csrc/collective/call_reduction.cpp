@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "collective/shared_loop.h"
+#include "base/shared_loop.h"
 #include "kernels/outer_step.h"
 
 namespace zeroband {

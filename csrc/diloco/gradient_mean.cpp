@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "base/parallel.h"
 #include "kernels/outer_step.h"
 
 namespace zeroband {
@@ -35,11 +34,9 @@ void GradientMean::preview(const Update& update, const ShardArrays& /*given*/,
     const ShardArray& gradient = out.at(segment.shard);
     if (gradient.data != nullptr) narrow(mean, gradient.dtype, gradient.at(segment));
   };
-  in_parallel(out.empty() ? 0 : update.chunks.size(), helpers_, [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) {
-      for_each_decoded(*update.tiling, update.chunks[i], codec_of(update.plan.codec_down),
-                       update.results[i].data(), write);
-    }
+  if (out.empty()) return;
+  for_each_result(update, [&](const Chunk& chunk, const std::byte* result) {
+    for_each_decoded(*update.tiling, chunk, codec_of(update.plan.codec_down), result, write);
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include <mutex>
 
+#include "base/shared_loop.h"
 #include "diloco/local_model.h"
 #include "diloco/update.h"
 #include "state/run_state.h"
@@ -26,8 +27,8 @@ class Mode : public RunState {
   [[nodiscard]] bool keeps(const Tiling& tiling, const Chunk& chunk) const final {
     return sharers_->keeps(model_->rank, chunk.id, tiling.holder(chunk, model_->layout_id));
   }
-  // Threads that preview() and apply() may start.
-  void use_helpers(size_t helpers) { helpers_ = helpers; }
+  // Those that are free help with preview() and apply(). Null if there are none.
+  void use_workers(Executor* workers) { workers_ = workers; }
 
   // Writes `scale` times what the round sends of this segment, and returns the sum of its squares
   // before scaling. `given` are the script's values.
@@ -77,12 +78,22 @@ class Mode : public RunState {
   virtual void provide_snapshot(const Buffer& /*snapshot*/) {}
 
  protected:
+  // Calls visit(chunk, its result) for the chunks that this rank keeps, on any threads.
+  template <class Visit>
+  void for_each_result(const Update& update, Visit visit) const {
+    const auto body = [&](size_t index) {
+      if (!update.results[index].empty()) visit(update.chunks[index], update.results[index].data());
+    };
+    if (workers_ != nullptr) return run_shared_loop(*workers_, update.chunks.size(), body);
+    for (size_t index = 0; index < update.chunks.size(); ++index) body(index);
+  }
+
   mutable std::recursive_mutex mutex_;
-  size_t helpers_ = 0;
 
  private:
   std::shared_ptr<const LocalModel> model_;
   std::shared_ptr<Sharers> sharers_;
+  Executor* workers_ = nullptr;
 };
 
 }  // namespace zeroband

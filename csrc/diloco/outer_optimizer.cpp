@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "base/arithmetic.h"
-#include "base/parallel.h"
 #include "diloco/state_chunk.h"
 
 namespace zeroband {
@@ -17,11 +16,6 @@ Id factor_of(const Shard& shard) { return mix(1, shard.parameter) | 1; }
 
 uint32_t fragment_of(const LocalModel& model, const Shard& shard) {
   return model.offer.model.parameters[shard.parameter].fragment;
-}
-
-LoggedStep step_of(const Update& update, size_t chunk) {
-  const RoundPlan& plan = update.plan;
-  return {&codec_of(plan.codec_down), {plan.lr, plan.momentum}, update.results[chunk].data()};
 }
 
 }  // namespace
@@ -121,12 +115,8 @@ void OuterOptimizer::preview(const Update& update, const ShardArrays& given,
     pseudo_gradient(anchor, sent.at(segment), sent.dtype, 1, mean);
     narrow(mean, change.dtype, change.at(segment));
   };
-  in_parallel(update.chunks.size(), helpers_, [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) {
-      if (update.results[i].empty()) continue;
-      const LoggedStep logged = step_of(update, i);
-      for_each_decoded(*update.tiling, update.chunks[i], *logged.codec, logged.encoded, write);
-    }
+  for_each_result(update, [&](const Chunk& chunk, const std::byte* result) {
+    for_each_decoded(*update.tiling, chunk, codec_of(update.plan.codec_down), result, write);
   });
 }
 
@@ -135,15 +125,10 @@ void OuterOptimizer::apply(const Update& update, const ShardArrays& out) {
   const DefaultArithmetic arithmetic;
   const std::span<Id> own = seal_part(sharers()->position());
   if (!update.chunks.empty()) std::ranges::fill(own, 0);
-  std::mutex adding;
-  in_parallel(update.chunks.size(), helpers_, [&](size_t begin, size_t end) {
-    std::vector<Id> sums(own.size());
-    for (size_t i = begin; i < end; ++i) {
-      if (update.results[i].empty()) continue;
-      step(*update.tiling, update.chunks[i], step_of(update, i), out, sums);
-    }
-    const std::scoped_lock added(adding);
-    if (begin < end) std::ranges::transform(own, sums, own.begin(), std::plus());
+  const RoundPlan& plan = update.plan;
+  for_each_result(update, [&](const Chunk& chunk, const std::byte* result) {
+    step(*update.tiling, chunk, {&codec_of(plan.codec_down), {plan.lr, plan.momentum}, result}, out,
+         own);
   });
   if (sharers()->size() == 1) settle(update);
 }
@@ -165,7 +150,7 @@ void OuterOptimizer::step(const Tiling& tiling, const Chunk& chunk, LoggedStep s
     const size_t at = model()->offset_of(segment);
     outer_step(weights.at(segment), weights.dtype, &anchor_.floats()[at], &momentum_.floats()[at],
                mean, step.rates);
-    if (!seals.empty()) seals[segment.shard] += checksum_of(segment);
+    if (!seals.empty()) std::atomic_ref(seals[segment.shard]) += checksum_of(segment);
   };
   for_each_decoded(tiling, chunk, *step.codec, step.encoded, move);
 }

@@ -11,7 +11,7 @@
 
 namespace zeroband {
 
-constexpr size_t kDecodedValues = 8 * kBlockValues;
+constexpr size_t kDecodedValues = 16 * kBlockValues;
 
 struct Update {
   std::shared_ptr<const Tiling> tiling;
@@ -37,7 +37,7 @@ inline size_t max_encoded_bytes(const Chunk& chunk, const Codec& codec) {
 }
 
 // Calls visit(segment, values) for a chunk's encoding. It is decoded a little at a time, so that
-// the values never leave the first-level cache.
+// the values stay in the cache.
 template <class Visit>
 void for_each_decoded(const Tiling& tiling, const Chunk& chunk, const Codec& codec,
                       const std::byte* encoded, Visit visit) {

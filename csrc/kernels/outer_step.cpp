@@ -137,15 +137,6 @@ ZEROBAND_INLINE void step_float32(float* weights, float* anchor, float* momentum
   step(weights + done, anchor + done, momentum + done, update + done, count - done, rates);
 }
 
-template <class T>
-ZEROBAND_INLINE void shift_as(void* weights, std::span<const float> anchor, const void* sent) {
-  T* __restrict now = static_cast<T*>(weights);
-  const T* __restrict then = static_cast<const T*>(sent);
-  for (size_t i = 0; i < anchor.size(); ++i) {
-    now[i] = static_cast<T>(static_cast<float>(now[i]) + (anchor[i] - static_cast<float>(then[i])));
-  }
-}
-
 }  // namespace
 
 ZEROBAND_VECTORISED double pseudo_gradient(const float* anchor, const void* weights, DType dtype,
@@ -168,17 +159,6 @@ ZEROBAND_VECTORISED void outer_step(void* weights, DType dtype, float* anchor, f
     step(static_cast<Float16*>(weights), anchor, momentum, update.data(), count, rates);
   } else {
     step_float32(static_cast<float*>(weights), anchor, momentum, update.data(), count, rates);
-  }
-}
-
-ZEROBAND_VECTORISED void shift(void* weights, DType dtype, std::span<const float> anchor,
-                               const void* sent) {
-  if (dtype == DType::bfloat16) {
-    shift_as<BFloat16>(weights, anchor, sent);
-  } else if (dtype == DType::float16) {
-    shift_as<Float16>(weights, anchor, sent);
-  } else {
-    shift_as<float>(weights, anchor, sent);
   }
 }
 

@@ -22,9 +22,6 @@ double pseudo_gradient(const float* anchor, const void* weights, DType dtype, fl
 void outer_step(void* weights, DType dtype, float* anchor, float* momentum,
                 std::span<const float> update, OuterRates rates);
 
-// weights += anchor - sent, where `sent` is an earlier copy of the weights.
-void shift(void* weights, DType dtype, std::span<const float> anchor, const void* sent);
-
 void widen(const void* in, DType dtype, std::span<float> out);
 void narrow(std::span<const float> in, DType dtype, void* out);
 

@@ -53,7 +53,8 @@ class Session::Threads {
         data_("zb-data", [this](const std::string& error) { fail(error); }),
         workers_(config.workers, [this](Loop::Task task) { data_.post(std::move(task)); }),
         heartbeats_(config.profile, clock_now()),
-        stepper_({config.workers, Time(config.profile.round_timeout_ms), [this](Checksum part) {
+        stepper_({config.workers > 0 ? &workers_ : nullptr, Time(config.profile.round_timeout_ms),
+                  [this](Checksum part) {
                     on_data_plane([part](DataPlane& plane) { plane.add_to_checksum(part); });
                   }}) {
     // Within one task of the control loop, so that nothing reaches the channel before it exists.

@@ -35,7 +35,7 @@ void Stepper::preview(std::function<void()> start, std::shared_ptr<Work> work,
     start();
     work->wait_until_done();
     try {
-      mode->use_helpers(config_.helpers);
+      mode->use_workers(config_.workers);
       if (const auto& update = work->result().round.update) mode->preview(*update, given, out);
     } catch (const std::exception&) {
       failure_ = std::current_exception();
@@ -81,7 +81,7 @@ std::optional<Stepped> Stepper::step(std::shared_ptr<Work> work, std::shared_ptr
 }
 
 bool Stepper::apply(Mode& mode, const Update& update, const ShardArrays& out) const {
-  mode.use_helpers(config_.helpers);
+  mode.use_workers(config_.workers);
   mode.apply(update, out);
   Sharers& sharers = *mode.sharers();
   if (sharers.size() == 1) return true;

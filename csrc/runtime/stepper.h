@@ -18,7 +18,7 @@ using Stepped = std::shared_future<std::optional<std::vector<Id>>>;
 class Stepper {
  public:
   struct Config {
-    size_t helpers;
+    Executor* workers;                     // Null if there are none.
     Time longest_step;                     // Of another sharer.
     std::function<void(Checksum)> report;  // This rank's part of each new state's checksum.
   };

@@ -4,10 +4,10 @@
 #include <cstring>
 #include <list>
 
+#include "base/shared_loop.h"
 #include "base/worker_pool.h"
 #include "collective/all_reduce.h"
 #include "collective/call_reduction.h"
-#include "collective/shared_loop.h"
 #include "diloco/gradient_mean.h"
 #include "diloco/round_reduction.h"
 #include "kernels/digest.h"

@@ -1,4 +1,4 @@
-// A loop that the owner's thread shares with whichever workers are free.
+// A loop that the caller's thread shares with whichever workers are free.
 #pragma once
 
 #include <algorithm>
