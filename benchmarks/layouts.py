@@ -7,24 +7,17 @@ the rise in peak memory are a rank's; for simulated ranks the memory includes th
 """
 
 import multiprocessing.connection
-import os
 import resource
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
 
-import zeroband_ext
-from benchmarks import harness, simulated_ranks
+from benchmarks import harness, many_tensors, simulated_ranks
 from benchmarks.harness import Row
 from benchmarks.simulated_ranks import Shapes
 
-ROUNDS = 2
-ROWS, COLUMNS = 8, 4
 LIMIT_BYTES = 4 << 30
 LIMIT_CPU_SECONDS = 120
 LIMIT_SECONDS = 900
@@ -70,39 +63,10 @@ def in_processes(*calls: Sequence[Any]) -> list[Any]:
             process.join()
 
 
-def _train(tensors: int, coordinator: str, port: int, rank: int, size: int) -> Row:
-    """An island's gradient is its size, so a round moves every value by the mean of 1 and 4."""
-    settings = {"coordinator": coordinator, "min_islands": 2, "sync_every": 1, "codec": "fp32"}
-    settings |= {"outer_lr": 1, "outer_momentum": 0, "heartbeat_timeout": 60, "log": "error"}
-    os.environ.update({f"ZEROBAND_{name.upper()}": str(v) for name, v in settings.items()})
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store = dist.TCPStore("127.0.0.1", port, is_master=rank == 0, wait_for_workers=False)
-    dist.init_process_group("zeroband", store=store, rank=rank, world_size=size)
-    mesh = init_device_mesh("cpu", (size,))
-    whole = torch.arange(float(tensors * ROWS * COLUMNS)).view(tensors, ROWS, COLUMNS)
-    first = whole.chunk(size, 1)[rank]
-    local = first.clone(memory_format=torch.contiguous_format)
-
-    def spread(values: torch.Tensor) -> torch.Tensor:
-        return DTensor.from_local(values, mesh, [Shard(0)]) if size > 1 else values
-
-    model = torch.nn.ParameterList(spread(each) for each in local)
-    gradient = spread(torch.full_like(local[0], size))
-    for parameter in model:
-        parameter.grad = gradient
-    optimizer = torch.optim.SGD(model.parameters(), lr=1, foreach=False)
-    with simulated_ranks.measured() as costs:
-        for _ in range(ROUNDS):
-            optimizer.step()
-    if zeroband_ext.status().round != ROUNDS or not local.equal(first - 2.5 * ROUNDS):
-        raise ArithmeticError("the rounds have not taken the islands' mean")
-    return costs
-
-
-def real_ranks(tensors: int) -> Row:
+def _real_ranks(tensors: int) -> Row:
     coordinator, sharded, plain = f"127.0.0.1:{harness.free_port()}", *_two_ports()
     places = [*((sharded, rank, 4) for rank in range(4)), (plain, 0, 1)]
-    calls = [(_train, tensors, coordinator, *place) for place in places]
+    calls = [(many_tensors.train, tensors, coordinator, *place) for place in places]
     costs = in_processes(*calls)
     return {key: max(each[key] for each in costs) for key in costs[0]}
 
@@ -129,7 +93,7 @@ def _simulated_ranks(shapes: Shapes, size: int) -> Row:
 
 def measure() -> list[Row]:
     cases: dict[str, Callable[[], Row]] = {
-        "32,000 tensors on 4 real ranks": lambda: real_ranks(32_000),
+        "32,000 tensors on 4 real ranks": lambda: _real_ranks(32_000),
         "723 on 1,024 simulated": lambda: _simulated_ranks(simulated_ranks.llama_70b(), 1024),
         "20,000 on 64 simulated": lambda: _simulated_ranks(simulated_ranks.experts(20_000), 64),
     }

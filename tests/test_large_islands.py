@@ -12,8 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks import layouts as benchmark
+from benchmarks import many_tensors
 from tests.support import layouts, toy
+from tests.support.cluster import free_port
 from zeroband_ext._model import grids
 from zeroband_ext._model.local_parameters import (
     LocalParameter,
@@ -304,6 +305,18 @@ def test_torchs_own_placements_are_cells_of_grids(cluster):
     "tensors",
     [pytest.param(300, marks=pytest.mark.heavy), pytest.param(32_000, marks=pytest.mark.slow)],
 )
-def test_many_sharded_tensors_on_real_ranks_commit_rounds_with_a_plain_island(tensors):
-    """Each rank checks its weights."""
-    assert benchmark.real_ranks(tensors)["seconds"] > 0
+def test_many_sharded_tensors_commit_rounds_with_a_plain_island(cluster, monkeypatch, tensors):
+    """On real ranks, with a TCPStore. Each rank checks its weights."""
+
+    def train(script, *arguments, size):
+        many_tensors.train(*arguments, script.rank, size)
+        return script.status().round
+
+    monkeypatch.setattr("tests.support.cluster.DEADLINE_SECONDS", 900)
+    pending = [
+        cluster.launch(name, size, round_timeout=900).start(
+            train, tensors, cluster.address, free_port(), size=size
+        )
+        for name, size in (("sharded", 4), ("plain", 1))
+    ]
+    assert [each.of_each_rank() for each in pending] == [[2] * 4, [2]]
