@@ -114,8 +114,9 @@ class Session::Threads {
       channel_ = std::make_unique<ChannelClient>(control_, network_, config, deliver);
     }
     relay_.emplace(control_, network_, [this] { return channel_->coordinator_address(); });
-    acceptor_.emplace(control_, network_.security, access.take_listeners(),
-                      [this](Opened opened) { admit(std::move(opened)); });
+    acceptor_.emplace(
+        control_, network_.security, access.take_listeners(),
+        [this](Opened opened) { admit(std::move(opened)); }, config.siblings.size() - 1);
     control_timer_.emplace(control_, heartbeats_.period(), [this] {
       if (auto heartbeat = heartbeats_.tick(clock_now())) channel_->send(std::move(*heartbeat));
     });

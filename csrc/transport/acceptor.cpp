@@ -12,10 +12,11 @@ constexpr int kAcceptsPerTurn = 16;
 }  // namespace
 
 Acceptor::Acceptor(Loop& loop, const Security& security, std::vector<Socket> listeners,
-                   Handshake::Done admit)
+                   Handshake::Done admit, size_t ranks)
     : loop_(loop),
       security_(security),
       admit_(std::move(admit)),
+      room_(kMaxPending + ranks),
       timer_(loop, Time(250), [this] { tick(); }) {
   for (Socket& socket : listeners) {
     Listener& listener = listeners_.emplace_back();
@@ -32,7 +33,7 @@ void Acceptor::accept_all(Listener& listener) {
     if (!socket && (errno == EMFILE || errno == ENFILE)) return;  // The next tick tries again.
     if (!socket) break;
     if (security_.loopback_only() && !socket.peer_is_loopback()) continue;
-    if (pending_.size() >= kMaxPending) {
+    if (pending_.size() >= room_) {
       const auto silent = std::ranges::find_if(
           pending_, [](const Pending& each) { return !each.handshake->peer_has_spoken(); });
       pending_.erase(silent != pending_.end() ? silent : pending_.begin());

@@ -12,8 +12,9 @@ class Acceptor {
   static constexpr std::chrono::seconds kDeadline{5};
 
   // `admit` also hears, without a stream, of peers that run an incompatible release.
+  // There is room for an island's `ranks` as well, since all of them dial rank 0 at once.
   Acceptor(Loop& loop, const Security& security, std::vector<Socket> listeners,
-           Handshake::Done admit);
+           Handshake::Done admit, size_t ranks = 0);
 
  private:
   struct Listener {
@@ -32,6 +33,7 @@ class Acceptor {
   Loop& loop_;
   const Security& security_;
   Handshake::Done admit_;
+  size_t room_;
   std::list<Listener> listeners_;
   std::list<Pending> pending_;
   Timer timer_;
