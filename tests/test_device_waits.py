@@ -15,6 +15,7 @@ from tests.support import devices, layouts, linear, reference, stand_in, toy
 from tests.support.cluster import together
 from tests.support.devices import PERIOD, STAND_IN
 from zeroband_ext._model import samples
+from zeroband_ext._session import process_state
 from zeroband_ext._training import device
 from zeroband_ext._training.round_buffers import RoundBuffers
 
@@ -43,6 +44,18 @@ def test_a_period_with_overlap_never_waits_and_moves_each_value_once(runs, dtype
         assert (own.synchronisations, every.blocking_copies) == (0, 0)
         for moved in (every.bytes_down, every.bytes_up):
             assert 0 <= moved - dtype.itemsize * BALLAST < fragments * SMALL_BYTES
+
+
+def test_rounds_that_follow_each_other_closely_never_wait_either(runs):
+    def count(script):
+        script.join()
+        script.train(6)
+        with stand_in.counting() as (own, _):
+            for _ in range(4):
+                script.step()
+        return own.synchronisations
+
+    assert together(runs.start(STAND_IN, sync_every=2, overlap=1), count) == [0, 0]
 
 
 @pytest.mark.parametrize("overlap", [0, 1])
@@ -143,6 +156,32 @@ def attempt(script, trial, order, removed):
             if not any(text in str(error) for text in ("non-finite", "was unregistered")):
                 raise
             return False, reached
+
+
+@pytest.mark.parametrize("order", stand_in.ORDERS)
+def test_weights_that_are_swapped_out_as_a_round_begins_are_sent_as_they_were(runs, order):
+    def train(script):
+        stand_in.set_order(order)
+        model = linear.Model(0, SIZES).to(script.device)
+        optimizer = linear.sgd(model.parameters())
+        zeroband_ext.sync()
+        for step in range(STEPS):
+            model("a", step).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 3 * PERIOD - 1:
+                kept = [each.data.clone() for each in model.parameters()]
+                for each in model.parameters():
+                    each.data.zero_()
+                model("a", step).item()
+                assert process_state.current.trainer._flight.work.wait(30).name == "done"
+                for each, values in zip(model.parameters(), kept, strict=True):
+                    each.data.copy_(values)
+        return {name: each.cpu() for name, each in linear.weights_of(model).items()}
+
+    a, _ = runs.start(STAND_IN, names="a", min_islands=1, overlap=2)
+    (expected,) = linear.streamed(SIZES, "a", STEPS, PERIOD, overlap=2)
+    toy.assert_close(a.do(train), expected, 1e-4)
 
 
 def test_the_removal_of_any_wait_is_caught(runs):

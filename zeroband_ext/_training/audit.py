@@ -58,6 +58,7 @@ class Audit:
         self._sent = self._digests, self._names
         self._warned_of_edits = False
         self._due: deque[Callable[[], None]] = deque()
+        self._arrived = 0  # So many of them were queued ahead of the latest round's own copy.
         self._vouches = False  # Some of what is due makes digests.
 
     def watch(self, local_parameters: Sequence[LocalParameter]) -> None:
@@ -82,20 +83,20 @@ class Audit:
         if sample.copies.on_host:
             self._catch_up()
 
-    def _catch_up(self) -> None:
-        while self._due:
+    def _catch_up(self, only_arrived: bool = False) -> None:
+        count, self._arrived = self._arrived if only_arrived else len(self._due), 0
+        for _ in range(count):
             self._due.popleft()()
 
-    def before_write(self) -> None:
-        self._catch_up()
+    def before_write(self, overlapped: bool) -> None:
+        self._catch_up(only_arrived=overlapped)
         self._before = self._sample()
 
     def after_write(
         self, state: int, equal: Sequence[Slot], modules: Sequence[LocalParameter]
     ) -> None:
         """Every island now has the same values in `equal`, and will in the `modules`' tensors."""
-        if self._awaits == "next step":
-            self._undoing.end()
+        unfinished = self._awaits == "next step"
         before, before_step = self._before, self._before_step
         self._written = written = self._sample()
         self._awaits, self._before_step = "step", None
@@ -111,6 +112,8 @@ class Audit:
         self._whole = whole, [rows[slot.local_parameter] for slot in whole]
 
         def begin() -> None:
+            if unfinished:
+                self._undoing.end()
             step = None if before_step is None else before.rows - before_step.rows
             self._undoing.begin(before.rows, written.rows, step)
             self._vouch_for_whole(written.rows, "")
@@ -213,7 +216,7 @@ class Audit:
     def note(self) -> Json:
         if self._vouches:
             self._catch_up()
-        self._sent = self._digests, self._names
+        self._sent, self._arrived = (self._digests, self._names), len(self._due)
         return {"digests": self._digests} if self._digests else {}
 
     def compare(self, outcome: Json) -> None:

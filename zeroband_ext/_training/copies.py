@@ -106,11 +106,6 @@ class Copies:
         """True if a wrapper's `step` may change the weights after an optimizer's."""
         return any(self._wrappers.values())
 
-    @property
-    def has_slow(self) -> bool:
-        """True if there are slow weights, which a script may swap in between two steps."""
-        return "slow" in self._kinds.values()
-
     def _search(self, optimizer: Optimizer, own: Sequence[LocalParameter]) -> Iterator[Found]:
         keepers = [each() for each in self._wrappers[optimizer]]
         if not keeps_no_copy(optimizer):

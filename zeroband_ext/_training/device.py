@@ -1,6 +1,8 @@
 """Copies between accelerators and the host that the training thread queues and does not wait for.
 
 Each device has a side stream for them. Events order it with the stream that the script is using.
+A side stream touches only a bounded buffer of its own, never the weights: a script may write to
+those at any time and unseen, as when it swaps in an average through `.data`.
 """
 
 import contextlib
@@ -18,17 +20,22 @@ from zeroband_ext._config.log import rank_log
 from zeroband_ext._model.local_parameters import Shard
 from zeroband_ext._training import staging
 
-# An upload has at most this many blocks on a device at once.
+# A download or an upload has at most this many blocks on a device at once.
 BLOCKS = 4
 BLOCK_BYTES = 32 << 20
-PROBED_TENSORS = 8
-PROBED_VALUES = 16
 FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 
 
 @functools.cache
 def side_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
+
+
+@contextlib.contextmanager
+def _on(stream: torch.Stream) -> Iterator[None]:
+    """By itself, a stream's exit would make a context on device 0 if the script has set none."""
+    with torch.accelerator.device_index(stream.device.index), stream:
+        yield
 
 
 def _unregister(runtime: Any, memory: Tensor, devices: Sequence[torch.device], pid: int) -> None:
@@ -47,7 +54,7 @@ def can_pin_in_place(device: torch.device) -> bool:
 def pin(memory: Tensor, devices: Sequence[torch.device], owner: object) -> bool:
     """Locks the pages for as long as `owner` lives. Without that, each copy blocks."""
     runtime = torch.get_device_module(devices[0]).cudart()
-    with side_stream(devices[0]):  # Or it would make a context on device 0.
+    with torch.accelerator.device_index(devices[0].index):
         failed = int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, FOR_EVERY_DEVICE))
     if failed:
         with contextlib.suppress(RuntimeError):  # CUDA reports it again at the next kernel.
@@ -82,55 +89,6 @@ class Copy(NamedTuple):
         return staging.values_of(self.local, self.shard)[self.part]
 
 
-class Download:
-    """Copies to the host. `beside`: they run beside the script's kernels, not ahead of them."""
-
-    def __init__(
-        self, copies: Sequence[Copy], devices: Iterable[torch.device], beside: bool
-    ) -> None:
-        self._events: dict[torch.device, torch.Event] = {}
-        self._probes = self._probe(copies) if beside else []
-        for device in devices:
-            stream = main = torch.accelerator.current_stream(device)
-            if beside:
-                stream = side_stream(device)
-                stream.wait_stream(main)
-            with stream:
-                for copy in (each for each in copies if each.local.device == device):
-                    copy.host[copy.part].copy_(copy.source(), non_blocking=True)
-                    if beside:
-                        copy.local.record_stream(stream)
-            self._events[device] = stream.record_event()
-
-    @staticmethod
-    def _probe(copies: Sequence[Copy]) -> list[tuple[Tensor, Tensor]]:
-        """A few values, read in the script's own order. The last copies are the longest at risk."""
-        plain = [each for each in reversed(copies) if each.local.is_contiguous()]
-        probes = []
-        for copy in plain[:: len(plain) // PROBED_TENSORS + 1]:
-            source = copy.source()
-            every = slice(None, None, len(source) // PROBED_VALUES + 1)
-            values = source[every].contiguous().to("cpu", non_blocking=True)
-            probes.append((copy.host[copy.part][every], values))
-        return probes
-
-    def precede_writes(self) -> None:
-        """What is queued on the current streams from now on may change the sources."""
-        for device, event in self._events.items():
-            torch.accelerator.current_stream(device).wait_event(event)
-
-    def wait(self) -> None:
-        for event in self._events.values():
-            event.synchronize()
-
-    def was_disturbed(self) -> bool:
-        """After `wait`: the script wrote to the sources before they had been read."""
-        return not all(
-            torch.allclose(copied, probed.to(copied.dtype), 0, 0, equal_nan=True)
-            for copied, probed in self._probes
-        )
-
-
 class _Part(NamedTuple):
     key: int
     span: slice
@@ -153,6 +111,66 @@ def _blocks_of(arrays: Iterable[tuple[int, Tensor]]) -> Iterator[list[_Part]]:
         yield block
 
 
+def _buffers_for(blocks: Sequence[list[_Part]], device: torch.device) -> list[Tensor]:
+    sizes = [sum(staging.aligned(part.values.nbytes) for part in block) for block in blocks]
+    with torch.inference_mode(False):
+        return [torch.empty(max(sizes), dtype=torch.uint8, device=device) for _ in sizes[:BLOCKS]]
+
+
+def _rooms_in(buffer: Tensor, block: list[_Part]) -> Iterator[tuple[Tensor, _Part]]:
+    start = 0
+    for part in block:
+        yield buffer[start : start + part.values.nbytes].view(part.values.dtype), part
+        start += staging.aligned(part.values.nbytes)
+
+
+def _download_beside(copies: Sequence[Copy], device: torch.device) -> torch.Event:
+    """The script's stream fills the buffer, and waits only where it must fill a block again."""
+    main, side = torch.accelerator.current_stream(device), side_stream(device)
+    blocks = list(_blocks_of(enumerate(copy.host[copy.part] for copy in copies)))
+    buffers = _buffers_for(blocks, device)
+    for buffer in buffers:
+        buffer.record_stream(side)
+    emptied: list[torch.Event] = []
+    for number, block in enumerate(blocks):
+        if number >= BLOCKS:
+            main.wait_event(emptied[number - BLOCKS])
+        rooms = list(_rooms_in(buffers[number % BLOCKS], block))
+        for room, part in rooms:
+            room.copy_(copies[part.key].source()[part.span])
+        side.wait_stream(main)
+        with _on(side):
+            for room, part in rooms:
+                part.values.copy_(room, non_blocking=True)
+        emptied.append(side.record_event())
+    return emptied[-1]
+
+
+class Download:
+    """Copies to the host, of the values as they are at this point of the script's stream.
+
+    `beside`: the end of them runs beside the script's next kernels, not ahead of them.
+    """
+
+    def __init__(
+        self, copies: Sequence[Copy], devices: Iterable[torch.device], beside: bool
+    ) -> None:
+        self._events: dict[torch.device, torch.Event] = {}
+        for device in devices:
+            own = [each for each in copies if each.local.device == device]
+            if beside and own:
+                self._events[device] = _download_beside(own, device)
+                continue
+            for copy in own:
+                copy.host[copy.part].copy_(copy.source(), non_blocking=True)
+            self._events[device] = torch.accelerator.current_stream(device).record_event()
+
+    def wait(self) -> None:
+        for device, event in self._events.items():
+            with torch.accelerator.device_index(device.index):  # A new thread has device 0.
+                event.synchronize()
+
+
 class Upload:
     """Brings host arrays to one device, in order, through a bounded buffer. It begins at once."""
 
@@ -162,11 +180,9 @@ class Upload:
         self._device, self._beside = device, beside
         self._waiting = deque(_blocks_of(arrays))
         self._sent: deque[tuple[Tensor, torch.Event, list[_Part]]] = deque()
-        sizes = (sum(staging.aligned(p.values.nbytes) for p in block) for block in self._waiting)
-        size = max(sizes, default=0)
-        with self._stream(), torch.inference_mode(False):
-            for _ in range(min(BLOCKS, len(self._waiting))):
-                self._send(torch.empty(size, dtype=torch.uint8, device=device))
+        with _on(self._stream()):
+            for buffer in _buffers_for(self._waiting, device):
+                self._send(buffer)
         self._parts = self._receive()
 
     def _stream(self) -> torch.Stream:
@@ -174,11 +190,10 @@ class Upload:
         return side_stream(self._device) if self._beside else current(self._device)
 
     def _send(self, buffer: Tensor) -> None:
-        parts, start = [], 0
-        for key, span, host in self._waiting.popleft():
-            room = buffer[start : start + host.nbytes].view(host.dtype)
-            parts.append(_Part(key, span, room.copy_(host, non_blocking=True)))
-            start += staging.aligned(host.nbytes)
+        parts = [
+            part._replace(values=room.copy_(part.values, non_blocking=True))
+            for room, part in _rooms_in(buffer, self._waiting.popleft())
+        ]
         self._sent.append((buffer, self._stream().record_event(), parts))
 
     def _receive(self) -> Iterator[_Part]:
@@ -193,7 +208,7 @@ class Upload:
             if self._waiting:
                 stream = self._stream()
                 stream.wait_event(main.record_event())
-                with stream:
+                with _on(stream):
                     self._send(buffer)
 
     def add_to(self, values: Tensor, key: int) -> None:

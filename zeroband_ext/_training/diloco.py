@@ -40,7 +40,6 @@ class DiLoCoTrainer(Trainer):
         self.copies = Copies()
         self.rewrites = Rewrites()
         self._saves = Saves()
-        self.sees_steps_begin = False  # Or else only their ends.
         self._stepped_at: float | None = None  # The latest step's end, plus waits since.
         self._adoptions = 0
         self._joined_trained_run = False
@@ -118,7 +117,6 @@ class DiLoCoTrainer(Trainer):
     def step(self, count: int = 1) -> None:
         """Follows each step of the inner optimizer."""
         schedule, ending = self.schedule, self.ending
-        self.buffers.end_step()
         if schedule.finished:
             ending.count_idle_step()
             self.restore(self.local_parameters)
@@ -186,11 +184,8 @@ class DiLoCoTrainer(Trainer):
             if not overlapped:
                 self._outer_steps.settle()
             self.buffers.wait_until_free()
-            only_read = self.sees_steps_begin and not (
-                self.rewrites.expected or self.copies.has_slow
-            )
             with signals.deferred():
-                flight = self.buffers.stage(locals_, overlapped, only_read)
+                flight = self.buffers.stage(locals_, overlapped, beside=overlapped)
                 self._launch(flight, locals_, self.schedule.begin(action, revises), note)
                 if overlapped:
                     self.buffers.release(flight, self._mode)
@@ -226,7 +221,7 @@ class DiLoCoTrainer(Trainer):
             self.copies.find(self.local_parameters)
         followed = {s.local_parameter for s in self._due(flight) if s.local_parameter.slow}
         before = {each: each.local().clone() for each in followed if not each.resized}
-        self.audit.before_write()
+        self.audit.before_write(flight.overlapped)
         with self._taking(work, [] if flight.overlapped else flight.received):
             fragment, effect = self.schedule.fragment, self.schedule.finish(work)
             try:
@@ -319,7 +314,6 @@ class DiLoCoTrainer(Trainer):
         """Sets these tensors, and every copy of them, to the anchor."""
         self.structure.reshard()
         self.copies.find(self.local_parameters)
-        self.buffers.precede_writes()
         slots, anchor = self._slots, self._anchor
         self._write(
             lambda i: slots[i].local_parameter.parameter in tensors,

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from zeroband_ext import _core
-from zeroband_ext._config.log import rank_log
 from zeroband_ext._core import Mark
 from zeroband_ext._session.session import SIGNAL_PERIOD_SECONDS, Session
 from zeroband_ext._training import device, sharing, staging
@@ -21,11 +20,6 @@ from zeroband_ext._training.round_in_flight import Arrays, RoundInFlight
 
 # Each slot that has an array, with its type.
 Arrangement = tuple[tuple[int, torch.dtype], ...]
-DISTURBED = (
-    "the script wrote to its weights between two steps, while a round was copying them, so that "
-    "round has some of the edit and the next has the rest. From now on the device waits for "
-    "the copy"
-)
 
 
 def _devices_of(tensors: Sequence[Tensor | None]) -> list[torch.device]:
@@ -59,8 +53,6 @@ class RoundBuffers:
         self._areas: dict[str, _Area] = {}
         self._arrays: dict[tuple[str, Arrangement], Arrays] = {}
         self._download: device.Download | None = None
-        self._unordered: device.Download | None = None  # The script's next write must follow it.
-        self._disturbed = False
         self._releaser: threading.Thread | None = None
         self._uploads: dict[torch.device, device.Upload] = {}
         self._devices: dict[int, torch.device] = {}  # Of the round's slots that are on one.
@@ -132,9 +124,9 @@ class RoundBuffers:
         return arrangement
 
     def stage(
-        self, locals_: Sequence[Tensor | None], overlapped: bool, only_read: bool = False
+        self, locals_: Sequence[Tensor | None], overlapped: bool, beside: bool = False
     ) -> RoundInFlight:
-        """`only_read`: nothing writes to these tensors until `precede_writes` is called."""
+        """`beside`: the script's stream is not to wait until its values have left the device."""
         arrangement, devices = self._arrange(locals_, overlapped), _devices_of(locals_)
         staged = self._room("sent", arrangement, devices)
         indices = [index for index, _ in arrangement]
@@ -147,9 +139,8 @@ class RoundBuffers:
             host[part].copy_(copy.source()) if local.is_cpu else queued.append(copy)
         self._download = None
         if devices:
-            beside = overlapped and only_read and self._areas["sent"].pinned and not self._disturbed
-            self._download = device.Download(queued, devices, beside)
-            self._unordered = self._download if beside else None
+            pinned = beside and self._areas["sent"].pinned
+            self._download = device.Download(queued, devices, pinned)
         sent = [
             staging.values_of(local, slot.shard) if host is None and local is not None else host
             for host, local, slot in zip(staged, locals_, self._slots, strict=True)
@@ -171,21 +162,9 @@ class RoundBuffers:
         self._download = None
         self._round += 1
 
-    def precede_writes(self) -> None:
-        if self._unordered is not None:
-            self._unordered.precede_writes()
-
-    def end_step(self) -> None:
-        """A step has followed the copy, and all later ones follow that."""
-        self.precede_writes()
-        self._unordered = None
-
     def _finish_download(self) -> None:
-        if (download := self._download) is not None:
-            download.wait()
-            if download.was_disturbed():
-                self._disturbed = True
-                rank_log.warning(DISTURBED)
+        if self._download is not None:
+            self._download.wait()
         self._sharers.show(Mark.staged, self._round)
 
     def release(self, flight: RoundInFlight, mode: _core.Mode, after_writes: bool = False) -> None:
@@ -255,7 +234,6 @@ class RoundBuffers:
         device.synchronize(set(self._devices.values()))
 
     def end_round(self) -> None:
-        self.end_step()
         self.join()
         for upload in self._uploads.values():
             upload.close()

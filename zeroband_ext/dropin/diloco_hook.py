@@ -25,9 +25,7 @@ class DiLoCoHook(Hook[DiLoCoTrainer]):
 
     def _new_trainer(self) -> DiLoCoTrainer:
         session = self.process.session
-        trainer = DiLoCoTrainer(session, session.settings, optimizers.all_parameters)
-        trainer.sees_steps_begin = True
-        return trainer
+        return DiLoCoTrainer(session, session.settings, optimizers.all_parameters)
 
     def start_now(self) -> bool:
         if self.trainer is not None:
@@ -53,8 +51,6 @@ class DiLoCoHook(Hook[DiLoCoTrainer]):
         super().see_nested(optimizer)
 
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self.trainer is not None:
-            self.trainer.buffers.precede_writes()
         self.undo()
         self.turn = None
         if (number := private.backward_pass()) is not None and self._defer(optimizer, number):

@@ -36,6 +36,5 @@ def _state_dict(original: Function, module: nn.Module, *args: Any, **kwargs: Any
 
 def _load_state_dict(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if (trainer := _trainer()) and trainer.structure.has_module(module):
-        trainer.buffers.precede_writes()
         trainer.rewrites.before_model_load()
     return original(module, *args, **kwargs)
