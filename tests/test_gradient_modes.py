@@ -88,6 +88,20 @@ def test_fused_optimizers_under_different_loss_scales(cluster, mode):
     check(islands, mode, ["ab", "ab", "a", "ab", "ab", "ab"])
 
 
+def test_optimizers_that_round_differently_are_named(cluster):
+    def build(script):
+        fused = script.name == "b"
+        script.build(inner=lambda each: torch.optim.AdamW(each, 0.01, fused=fused))
+
+    islands = cluster.islands("ab")
+    together(islands, build)
+    together(islands, Script.train, 3)
+    for island in islands:
+        island.await_log("compute in different ways")
+        [warning] = island.warnings
+        assert "(fused; unfused)" in warning
+
+
 def test_survivors_go_on(cluster, mode):
     a, b, c = islands = cluster.islands("abc")
     together(islands, Script.build, inner=toy.adam)
