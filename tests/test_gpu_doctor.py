@@ -28,6 +28,12 @@ def deaf_to_waits(index):
     return device
 
 
+def deaf_to_events(index):
+    device = stand_in.install("default_first")
+    torch.Stream.wait_event = lambda *_: None
+    return device
+
+
 def broken(index):
     raise RuntimeError("out of memory")
 
@@ -77,11 +83,14 @@ def test_it_uses_every_gpu(doctor, monkeypatch):
     assert passed(output) == [f"on one GPU, {LOOSEST}", f"on 3 GPUs, with DDP, {LOOSEST}"]
 
 
-def test_a_missing_wait_fails_it(doctor, monkeypatch):
+@pytest.mark.parametrize(
+    ("open_gpu", "text"), [(deaf_to_waits, "non-finite"), (deaf_to_events, "the weights are wrong")]
+)
+def test_a_missing_wait_fails_it(doctor, monkeypatch, open_gpu, text):
     monkeypatch.setattr(gpu_check, "CASES", [LOOSEST])
-    status, output = doctor(deaf_to_waits)
+    status, output = doctor(open_gpu)
     assert status == 1
-    assert f"FAIL on one GPU, {LOOSEST}: the weights are wrong" in output
+    assert f"FAIL on one GPU, {LOOSEST}" in output and text in output, output
 
 
 @pytest.mark.parametrize(

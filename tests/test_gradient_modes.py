@@ -88,14 +88,15 @@ def test_fused_optimizers_under_different_loss_scales(cluster, mode):
     check(islands, mode, ["ab", "ab", "a", "ab", "ab", "ab"])
 
 
-def test_optimizers_that_round_differently_are_named(cluster):
+def test_optimizers_that_round_differently_are_named(cluster, mode):
     def build(script):
         fused = script.name == "b"
         script.build(inner=lambda each: torch.optim.AdamW(each, 0.01, fused=fused))
 
     islands = cluster.islands("ab")
     together(islands, build)
-    together(islands, Script.train, 3)
+    # Only until the first round has landed: the next may find that they have drifted apart.
+    together(islands, Script.train, 2 if mode == "dpu" else 1)
     for island in islands:
         island.await_log("compute in different ways")
         [warning] = island.warnings

@@ -38,7 +38,7 @@ std::vector<Box> cells_of(const std::vector<int64_t>& shape, const std::vector<C
     std::vector<Box> finer;
     for (const Box& cell : cells) {
       const int64_t step = (cell.size[along] + parts - 1) / parts;
-      for (int64_t part = 0; part < parts; ++part) {
+      for (int64_t part = 0; std::cmp_less(part, parts); ++part) {
         Box& box = finer.emplace_back(cell);
         box.offset[along] += part * step;
         box.size[along] = std::clamp<int64_t>(cell.size[along] - (part * step), 0, step);
@@ -69,7 +69,8 @@ std::pair<Layout, Layout> random_layout(const Model& model, Dice& dice) {
       std::ranges::sort(grid.cuts, {}, &Cut::dimension);
       grid.groups.resize(cells_of(shape, grid.cuts).size());
       for (uint32_t& group : grid.groups) group = roll(dice, ruled.groups.size());
-      rule = ruled.rules.insert(ruled.rules.end(), {shape, uint32_t(ruled.grids.size())});
+      rule =
+          ruled.rules.insert(ruled.rules.end(), {shape, static_cast<uint32_t>(ruled.grids.size())});
       ruled.grids.push_back(grid);
     }
     const Grid& grid = ruled.grids[rule->grid];
