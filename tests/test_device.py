@@ -266,3 +266,24 @@ def test_fragments_on_the_host_and_on_the_device_take_turns(runs, kind, overlap)
     weights = together(runs.start(kind, fragments=2, overlap=overlap), story)
     parts = [{"first"}, {"second"}]
     toy.assert_close(weights, linear.streamed(sizes, "ab", 16, PERIOD, parts, overlap))
+
+
+@pytest.mark.parametrize("overlap", [0, 2])
+@pytest.mark.parametrize("lacking", ["events", "pinned memory"])
+def test_a_plainer_device_blocks_and_says_so(cluster, lacking, overlap):
+    def init(script):
+        devices.init(script, STAND_IN)
+        module = torch.get_device_module(script.device)
+        if lacking == "events":
+            del module.Event, torch.Stream.record_event
+        else:
+            module.cudart().cudaHostRegister = lambda *_: 1
+
+    islands = [cluster.launch(name, 1, sync_every=PERIOD, overlap=overlap) for name in "ab"]
+    together(islands, init)
+    weights = together(islands, from_own_seed(BALLAST[STAND_IN]))
+    expected = expected_of(BALLAST[STAND_IN], overlap=overlap)
+    for island, own in zip(islands, weights, strict=True):
+        expected.assert_weights_are(island.name, own, "fp32")
+        [warning] = island.warnings
+        assert ("has no events" if lacking == "events" else "cannot pin") in warning

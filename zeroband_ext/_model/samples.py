@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zeroband_ext._model.local_parameters import PLAIN, has_memory, is_encoded, stored_tensors
+from zeroband_ext._torch.copies import can_queue_copies
 
 VALUES = 32
 GOLDEN_RATIO = 0.6180339887498949
@@ -22,11 +23,12 @@ TAKEN_AS_THEY_ARE = frozenset(
 @functools.lru_cache(maxsize=4096)
 def positions_in(count: int, device: torch.device) -> Tensor:
     """Spread evenly, and in step with no row length. A small tensor's values repeat."""
+    if count <= VALUES:
+        positions = [i % count for i in range(VALUES)]
+    else:
+        positions = [int(i * GOLDEN_RATIO % 1 * count) for i in range(VALUES)]
     with torch.inference_mode(False):
-        if count <= VALUES:
-            return torch.tensor([i % count for i in range(VALUES)], device=device)
-        spread = [int(i * GOLDEN_RATIO % 1 * count) for i in range(VALUES)]
-        return torch.tensor(spread, device=device)
+        return torch.tensor(positions, device="cpu").to(device)
 
 
 def _readable(local: Tensor) -> Tensor | None:
@@ -43,8 +45,8 @@ class HostCopies:
     """Of small tensors that nothing else writes to. Only `wait` waits for a device."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._copies = [each.to("cpu", non_blocking=True) for each in tensors]
-        devices = {each.device for each in tensors if not each.is_cpu}
+        self._copies = [each.to("cpu", non_blocking=can_queue_copies(each)) for each in tensors]
+        devices = {each.device for each in tensors if can_queue_copies(each)}
         self._events = [torch.accelerator.current_stream(each).record_event() for each in devices]
         self.on_host = not devices
 

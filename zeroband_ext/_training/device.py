@@ -65,10 +65,9 @@ def pin(memory: Tensor, devices: Sequence[torch.device], owner: object) -> bool:
 
 
 @functools.cache
-def warn_of_pageable_memory(device_type: str) -> None:
+def warn_of_blocking_copies(device_type: str, cause: str) -> None:
     rank_log.warning(
-        "host memory cannot be pinned for the %s device, so training waits for each round's copies",
-        device_type,
+        "the %s device %s, so training waits for each round's copies", device_type, cause
     )
 
 

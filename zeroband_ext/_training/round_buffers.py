@@ -14,6 +14,7 @@ from torch import Tensor
 from zeroband_ext import _core
 from zeroband_ext._core import Mark
 from zeroband_ext._session.session import SIGNAL_PERIOD_SECONDS, Session
+from zeroband_ext._torch.copies import can_queue_copies
 from zeroband_ext._training import device, sharing, staging
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.round_in_flight import Arrays, RoundInFlight
@@ -23,7 +24,8 @@ Arrangement = tuple[tuple[int, torch.dtype], ...]
 
 
 def _devices_of(tensors: Sequence[Tensor | None]) -> list[torch.device]:
-    return list({each.device: None for each in tensors if each is not None and not each.is_cpu})
+    queuing = (each for each in tensors if each is not None and can_queue_copies(each))
+    return list(dict.fromkeys(each.device for each in queuing))
 
 
 class _Area:
@@ -55,7 +57,7 @@ class RoundBuffers:
         self._download: device.Download | None = None
         self._releaser: threading.Thread | None = None
         self._uploads: dict[torch.device, device.Upload] = {}
-        self._devices: dict[int, torch.device] = {}  # Of the round's slots that are on one.
+        self._devices: dict[int, torch.device] = {}  # Of the slots whose copies are queued.
 
     def _room(self, use: str, arrangement: Arrangement, devices: list[torch.device]) -> Arrays:
         if (known := self._arrays.get((use, arrangement))) is not None:
@@ -75,7 +77,7 @@ class RoundBuffers:
                 for (i, dtype), room in zip(arrangement, rooms, strict=True)
             }
         if devices and not self._areas[use].pinned:
-            device.warn_of_pageable_memory(devices[0].type)
+            device.warn_of_blocking_copies(devices[0].type, "cannot pin host memory")
         made = self._arrays[use, arrangement] = [typed.get(i) for i in range(len(slots))]
         return made
 
@@ -119,7 +121,7 @@ class RoundBuffers:
         self._devices = {
             i: local.device
             for i, local in enumerate(locals_)
-            if local is not None and not local.is_cpu
+            if local is not None and can_queue_copies(local)
         }
         return arrangement
 
@@ -136,7 +138,12 @@ class RoundBuffers:
             host, local = staged[index := indices[position]], locals_[index]
             assert host is not None and local is not None
             copy = device.Copy(host, local, self._slots[index].shard, part)
-            host[part].copy_(copy.source()) if local.is_cpu else queued.append(copy)
+            if index in self._devices:
+                queued.append(copy)
+                continue
+            host[part].copy_(copy.source())
+            if not local.is_cpu:
+                device.warn_of_blocking_copies(local.device.type, "has no events")
         self._download = None
         if devices:
             pinned = beside and self._areas["sent"].pinned

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from zeroband_ext import _core
 from zeroband_ext._model.local_parameters import Shard, has_memory, is_wrapper
+from zeroband_ext._torch.copies import can_queue_copies
 
 CACHE_LINE = 64
 NATIVE = {
@@ -51,6 +52,7 @@ def on_host(local: Tensor, shard: Shard, copy: bool = False) -> Tensor:
 
 
 def write(local: Tensor, shard: Shard, host: Tensor, non_blocking: bool = False) -> None:
+    non_blocking = non_blocking and can_queue_copies(local)
     if not local.is_contiguous():
         local.copy_(host.view(local.shape), non_blocking=non_blocking)
     elif not (target := values_of(local, shard)).is_cpu or target.data_ptr() != host.data_ptr():
