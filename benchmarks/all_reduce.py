@@ -21,7 +21,6 @@ import zeroband_ext
 from benchmarks import harness, wan
 from benchmarks.bare import BareExchange
 from benchmarks.harness import Row
-from zeroband_ext._session.network import own_host_towards
 
 PORT = 29800  # The coordinator's. The store and the bare exchange take the next ones.
 ROUND_TRIP = 0.1
@@ -125,6 +124,9 @@ def measure_loopback() -> list[Row]:
 
 
 def _interface_towards(host: str) -> str:
+    # Not at the top, since an older commit, as a baseline, lacks it.
+    from zeroband_ext._session.network import own_host_towards
+
     own = own_host_towards(host)
     for name, found in psutil.net_if_addrs().items():
         if any(each.address == own for each in found):

@@ -36,10 +36,10 @@ def _rank(index: int, coordinator: str, store: str) -> float:
     files = dist.FileStore(f"{store}/{size}", size)
     dist.init_process_group("zeroband", store=files, rank=rank, world_size=size)
     torch.manual_seed(0)
-    weights = torch.nn.ParameterList(torch.randn(1_000_000) for _ in range(MILLIONS))
-    model = DistributedDataParallel(weights)
+    layers = [torch.nn.Linear(1000, 1000, bias=False) for _ in range(MILLIONS)]
+    model = DistributedDataParallel(torch.nn.Sequential(*layers))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    weights[0].grad = torch.randn(1_000_000)
+    layers[0].weight.grad = torch.randn(1000, 1000)
     pids = [0] * size
     dist.all_gather_object(pids, os.getpid())
     before = peak = _resident(pids)
