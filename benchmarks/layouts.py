@@ -17,6 +17,7 @@ import torch.distributed as dist
 from benchmarks import harness, many_tensors, simulated_ranks
 from benchmarks.harness import Row
 from benchmarks.simulated_ranks import Shapes
+from tests.support import native
 
 LIMIT_BYTES = 4 << 30
 LIMIT_CPU_SECONDS = 120
@@ -82,7 +83,7 @@ def _simulated_ranks(shapes: Shapes, size: int) -> Row:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     [stored] = in_processes((simulated_ranks.post_other_ranks, store.port, shapes, size))
     [(merged, costs)] = in_processes((simulated_ranks.be_rank_zero, store.port, shapes, size))
-    core = simulated_ranks.hold_first_round(simulated_ranks.build_large_island(), merged)
+    core = simulated_ranks.hold_first_round(native.program("large_island"), merged)
     return {
         **{key: costs[key] + core[key] for key in costs},
         "merge, s": costs["seconds"],

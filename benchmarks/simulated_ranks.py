@@ -21,7 +21,6 @@ import torch.distributed as dist
 
 Shapes = dict[str, tuple[int, ...]]
 
-ROOT = Path(__file__).parent.parent
 SECONDS = 120
 BY_RULE = importlib.util.find_spec("zeroband_ext._training.rules") is not None
 
@@ -121,16 +120,6 @@ def be_rank_zero(port: int, shapes: Shapes, size: int) -> tuple[Any, dict[str, f
     with measured() as costs:
         merged = _agree(store, shapes, 0, size)
     return merged, costs
-
-
-def build_large_island() -> Path:
-    folder = ROOT / "build" / "plain"
-    headers = Path(str(importlib.import_module("boost_headers").__file__)).parent / "include"
-    source = ROOT / "tests" / "native"
-    configure = ["cmake", "-GNinja", "-S", source, "-B", folder, f"-DBOOST_HEADERS={headers}"]
-    for words in (configure, ["ninja", "-C", folder, "large_island"]):
-        subprocess.run([*map(str, words)], check=True, stdout=subprocess.DEVNULL)
-    return folder / "large_island"
 
 
 def hold_first_round(program: Path, merged: Any) -> dict[str, float]:

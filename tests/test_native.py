@@ -1,24 +1,17 @@
 """Builds and runs the programs of tests/native, which link no torch."""
 
-import functools
 import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import boost_headers
 import pytest
 import torch.distributed as dist
 
 from benchmarks import simulated_ranks
+from tests.support.native import MUTANTS, ROOT, SOURCES, program
 
 pytestmark = pytest.mark.native
-
-SOURCES = Path(__file__).parent / "native"
-ROOT = SOURCES.parent.parent
-BUILDS = ROOT / "build"
-MUTANTS = BUILDS / "mutants"
 
 # By name: a source file, a piece of one line, what takes its place, what the simulator says,
 # and the scenario in which it does.
@@ -79,16 +72,6 @@ def run(*words, succeeds=True):
     done = subprocess.run([*map(str, words)], capture_output=True, text=True, timeout=900)
     assert (done.returncode == 0) == succeeds, done.stdout[-5000:] + done.stderr[-5000:]
     return done.stdout
-
-
-@functools.cache
-def program(name, sanitize=""):
-    folder = BUILDS / (sanitize.replace(",", "-") or "plain")
-    headers = Path(boost_headers.__file__).parent / "include"
-    options = [f"-DBOOST_HEADERS={headers}", f"-DSANITIZE={sanitize}", f"-DMUTANTS={MUTANTS}"]
-    run("cmake", "-GNinja", "-S", SOURCES, "-B", folder, *options)
-    run("ninja", "-C", folder, name)
-    return folder / name
 
 
 def simulate(simulator, brief_seeds, random_seeds, scripted_seeds):

@@ -1,4 +1,4 @@
-# The torch-free core's own tests. tests/test_native.py builds and runs them.
+# The torch-free core's own tests. tests/support/native.py builds them, and test_native.py runs them.
 cmake_minimum_required(VERSION 3.20)
 project(zeroband_native_tests CXX)
 
