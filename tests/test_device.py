@@ -1,6 +1,8 @@
 """Rounds of a model on an accelerator: always on the stand-in, and on CUDA where there is one."""
 
+import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from tests.support import checkpointing, devices, layouts, linear, reference, to
 from tests.support.cluster import together
 from tests.support.devices import CPU, CUDA, PERIOD, STAND_IN
 from tests.support.script import Script
+from zeroband_ext._session import process_state
 from zeroband_ext._training import device
 
 runs, runs_of_a_module = devices.runs, devices.runs_of_a_module
@@ -287,3 +290,27 @@ def test_a_plainer_device_blocks_and_says_so(cluster, lacking, overlap):
         expected.assert_weights_are(island.name, own, "fp32")
         [warning] = island.warnings
         assert ("has no events" if lacking == "events" else "cannot pin") in warning
+
+
+def test_a_handlers_sync_cannot_land_a_round_whose_upload_is_beginning(runs):
+    def story(script):
+        def interrupted(*args):
+            upload = original(*args)
+            signal.raise_signal(signal.SIGUSR1)
+            return upload
+
+        original = device.Upload
+        script.join(seed="ab".index(script.name), ballast=BALLAST[STAND_IN])
+        script.train(PERIOD)
+        process_state.current.trainer.buffers.wait_until_previewed()
+        handler = signal.signal(signal.SIGUSR1, lambda *_: zeroband_ext.sync())
+        with mock.patch.object(device, "Upload", interrupted):
+            script.step()
+        signal.signal(signal.SIGUSR1, handler)
+        return script.train(STEPS - PERIOD - 1)
+
+    islands = runs.start(STAND_IN, overlap=2)
+    expected = expected_of(BALLAST[STAND_IN], overlap=2)
+    for island, own in zip(islands, together(islands, story), strict=True):
+        expected.assert_weights_are(island.name, own, "fp32")
+        assert "sync() does nothing in a signal handler" in island.warnings[0]

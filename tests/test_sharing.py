@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import zeroband_ext
 from tests.support import checkpointing, layouts, reference, toy
-from tests.support.cluster import RankError, together
+from tests.support.cluster import RankError, eventually, together
 from tests.support.script import Script
 from zeroband_ext._session import network, process_state
 from zeroband_ext._training import host_memory, record, sharing
@@ -152,6 +152,18 @@ def saved_entry(script):
     return script.optimizer.state_dict()["state"][0]
 
 
+def forbid_writes_to_the_momentum():
+    momentum = trainer()._momentum
+    first = -(-momentum.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = ctypes.c_size_t(momentum.nbytes - 2 * mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(first), size, mmap.PROT_READ) == 0
+
+
+def hang_at_a_forbidden_write():
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGSEGV, libc.pause)
+
+
 @pytest.mark.parametrize("when", ["before the outer step", "within it"])
 def test_a_save_after_a_sharer_has_died_is_sound_or_has_no_outer_state(cluster, when):
     def land(script):
@@ -159,10 +171,7 @@ def test_a_save_after_a_sharer_has_died_is_sound_or_has_no_outer_state(cluster, 
         trainer().buffers.wait_until_previewed()
         if script.rank == 1 and when == "within it":
             # Its first write to the momentum kills it, once the others have begun theirs.
-            momentum = trainer()._momentum
-            first = -(-momentum.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-            size = ctypes.c_size_t(momentum.nbytes - 2 * mmap.PAGESIZE)
-            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(first), size, mmap.PROT_READ) == 0
+            forbid_writes_to_the_momentum()
         torch.distributed.barrier()
         if script.rank == 1 and when != "within it":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -186,6 +195,42 @@ def test_a_save_after_a_sharer_has_died_is_sound_or_has_no_outer_state(cluster, 
         toy.assert_identical(entry, in_flight)
     a.do(Script.train, 4)
     assert a.contributors() == {1: ["a", "b"], 2: ["a"]}
+
+
+@pytest.mark.waiting
+def test_a_sharer_that_hangs_in_its_step_ends_the_session_before_another_round(cluster):
+    def land(script):
+        trainer().buffers.wait_until_previewed()
+        if script.rank == 1:
+            hang_at_a_forbidden_write()
+            forbid_writes_to_the_momentum()
+        script.step()
+        if script.rank == 0:
+            status = process_state.current.session.status
+            return eventually(lambda: status()["failure"]["text"], "the session to end")
+
+    a, b = start(cluster, 2, overlap=1, round_timeout=8)
+    together([a, b], Script.train, 3)
+    assert "hung during its part of an outer step" in b.start(land).of_each_rank([0])[0]
+
+
+def test_a_fork_straight_after_an_overlapped_round_can_save(cluster):
+    def land_and_fork(script):
+        ours, theirs = multiprocessing.Pipe()
+        script.step()
+        if os.fork() == 0:
+            try:
+                theirs.send(saved_entry(script)[record.ANCHOR].sum().item())
+            finally:
+                os._exit(0)
+        theirs.close()
+        return ours.recv(), saved_entry(script)[record.ANCHOR].sum().item()
+
+    islands = cluster.islands("ab", overlap=1)
+    together(islands, Script.join, ballast=10_000_000)  # Its outer step outlasts the call.
+    together(islands, Script.train, 3)
+    for in_child, in_parent in together(islands, land_and_fork):
+        assert in_child == in_parent
 
 
 def test_replicas_that_would_stage_in_different_dtypes_stop_before_any_round(cluster):

@@ -125,6 +125,7 @@ void OuterOptimizer::apply(const Update& update, const ShardArrays& out) {
   const DefaultArithmetic arithmetic;
   const std::span<Id> own = seal_part(sharers()->position());
   if (!update.chunks.empty()) std::ranges::fill(own, 0);
+  half_stepped_ = true;
   const RoundPlan& plan = update.plan;
   for_each_result(update, [&](const Chunk& chunk, const std::byte* result) {
     step(*update.tiling, chunk, {&codec_of(plan.codec_down), {plan.lr, plan.momentum}, result}, out,
@@ -141,6 +142,7 @@ void OuterOptimizer::settle(const Update& update) {
     for (size_t each = 0; each < sharers()->size(); ++each) seals_[index] += seal_part(each)[index];
   }
   sealed_as_ = version_ = update.to;
+  half_stepped_ = false;
 }
 
 void OuterOptimizer::step(const Tiling& tiling, const Chunk& chunk, LoggedStep step,
@@ -196,7 +198,7 @@ std::optional<Donation> OuterOptimizer::donate(const Tiling& tiling, const Chunk
   }
   // An outer step can take seconds, and the data thread must not wait for it.
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock) return std::nullopt;
+  if (!lock || half_stepped_) return std::nullopt;
   return Donation{FrameType::state, version_, pass_on(tiling, chunk, pool)};
 }
 

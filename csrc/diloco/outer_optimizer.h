@@ -69,6 +69,7 @@ class OuterOptimizer final : public Mode {
   const OuterOptimizer* base_ = nullptr;  // While this state is being fetched: the island's own.
   UpdateLog log_;
   Id version_ = 0;  // Of the arrays. From a commit until apply(), the log is one round ahead.
+  bool half_stepped_ = false;  // From apply() until settle(), the arrays are of no version.
   std::vector<Id> seals_;
   std::optional<Id> sealed_as_;
 };

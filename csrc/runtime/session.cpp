@@ -56,7 +56,8 @@ class Session::Threads {
         stepper_({config.workers > 0 ? &workers_ : nullptr, Time(config.profile.round_timeout_ms),
                   [this](Checksum part) {
                     on_data_plane([part](DataPlane& plane) { plane.add_to_checksum(part); });
-                  }}) {
+                  },
+                  [this](const std::string& error) { fail(error); }}) {
     // Within one task of the control loop, so that nothing reaches the channel before it exists.
     control_.call([&] {
       data_.call([&] { open_data_side(config); });

@@ -86,7 +86,10 @@ bool Stepper::apply(Mode& mode, const Update& update, const ShardArrays& out) co
   Sharers& sharers = *mode.sharers();
   if (sharers.size() == 1) return true;
   sharers.show(Sharers::Mark::stepped, update.to);
-  if (!sharers.wait_until(Sharers::Mark::stepped, update.to, config_.longest_step)) return false;
+  if (!sharers.wait_until(Sharers::Mark::stepped, update.to, config_.longest_step)) {
+    config_.fail("another rank on this host has died or hung during its part of an outer step");
+    return false;
+  }
   mode.settle(update);
   return true;
 }

@@ -18,9 +18,10 @@ using Stepped = std::shared_future<std::optional<std::vector<Id>>>;
 class Stepper {
  public:
   struct Config {
-    Executor* workers;                     // Null if there are none.
-    Time longest_step;                     // Of another sharer.
-    std::function<void(Checksum)> report;  // This rank's part of each new state's checksum.
+    Executor* workers;                             // Null if there are none.
+    Time longest_step;                             // Of another sharer.
+    std::function<void(Checksum)> report;          // This rank's part of each new state's checksum.
+    std::function<void(const std::string&)> fail;  // Ends the session.
   };
 
   explicit Stepper(Config config);

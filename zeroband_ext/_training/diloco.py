@@ -131,10 +131,13 @@ class DiLoCoTrainer(Trainer):
             schedule.close()
         elif ending.counts_every_model(schedule.steps):
             self.sync()
-        self._with_others(self._advance, Occasion.step)
+        self._with_others(self._after_step)
+        ending.stop_the_stack()
+
+    def _after_step(self) -> None:
+        self._advance(Occasion.step)
         if (flight := self._flight) is not None and flight.work is not None:
             self.buffers.prefetch(flight, self._order_of_writes)
-        ending.stop_the_stack()
 
     def _advance(self, occasion: Occasion) -> None:
         """Does what the schedule asks for, until it asks for nothing."""

@@ -1,6 +1,8 @@
 """Has the core take in each committed update, on threads of its own: see csrc/runtime/stepper.h."""
 
 import contextlib
+import os
+import weakref
 from collections.abc import Iterator
 
 from zeroband_ext import _core
@@ -21,6 +23,7 @@ class OuterSteps:
         self._latest: _core.Stepped | None = None
         self._checked: _core.Stepped | None = None
         self._whole = True
+        _live.add(self)
 
     @contextlib.contextmanager
     def taking(self, work: _core.Work, mode: _core.Mode, out: Arrays) -> Iterator[None]:
@@ -39,6 +42,11 @@ class OuterSteps:
                     return
             if not wait.goes_on():
                 raise session.loss_of_a_rank()
+
+    def wait(self) -> None:
+        latest = self._latest
+        while latest and self._session.in_this_process and not latest.wait(SIGNAL_PERIOD_SECONDS):
+            pass
 
     def seals(self) -> list[int] | None:
         """Waits for the latest step. None if it will never be finished."""
@@ -67,3 +75,13 @@ class OuterSteps:
         """Before the state is read."""
         if not self.is_whole():
             raise self._session.loss_of_a_rank()
+
+
+def _wait_for_all() -> None:
+    """A child has none of the core's threads, so it would never see a step end."""
+    for each in list(_live):
+        each.wait()
+
+
+_live: weakref.WeakSet[OuterSteps] = weakref.WeakSet()
+os.register_at_fork(before=_wait_for_all)

@@ -54,6 +54,7 @@ class RoundBuffers:
         self._round = 0  # Counts those that have been staged.
         self._areas: dict[str, _Area] = {}
         self._arrays: dict[tuple[str, Arrangement], Arrays] = {}
+        self._restaged: Arrays = []  # The core reads it, even if the round is abandoned.
         self._download: device.Download | None = None
         self._releaser: threading.Thread | None = None
         self._uploads: dict[torch.device, device.Upload] = {}
@@ -166,6 +167,7 @@ class RoundBuffers:
         """For a checkpoint's round in flight, whose values are on the host already."""
         arrangement = self._arrange(locals_, overlapped=True)
         flight.received = self._room("received", arrangement, _devices_of(locals_))
+        self._restaged = flight.sent
         self._download = None
         self._round += 1
 
@@ -210,6 +212,7 @@ class RoundBuffers:
     def wait_until_previewed(self) -> None:
         if not self._until_all(Mark.previewed):
             raise self._session.loss_of_a_rank()
+        self._restaged = []
 
     def prefetch(self, flight: RoundInFlight, order: Callable[[], Iterator[int]]) -> None:
         """Begins to upload the change, if it is ready. It will be added to slots in that order."""
