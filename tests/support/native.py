@@ -28,6 +28,9 @@ def program(name, sanitize=""):
 
 
 if __name__ == "__main__":
-    program("simulate")
+    parts = "plan", "codec", "layout", "membership", "stream", "protocol"
+    for name in ("simulate", "large_island", *(f"{part}_test" for part in parts)):
+        program(name)
+    program("fuzz", "address,undefined")
     program("session_test", "address,undefined")
     program("session_test", "thread")
