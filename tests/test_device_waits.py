@@ -115,7 +115,7 @@ def without(removed):
         yield reached
 
 
-def rounds_are_right(script, expected):
+def train_with_an_edit(script, after_step, edit):
     model = linear.Model(0, SIZES).to(script.device)
     optimizer = linear.sgd(model.parameters())
     zeroband_ext.sync()
@@ -123,10 +123,17 @@ def rounds_are_right(script, expected):
         model("a", step).backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step == PERIOD - 1:  # As a library that packs weights anew does, during the copy.
-            model.first.data = model.first.data.clone()
-    weights = linear.weights_of(model)
-    return all(torch.allclose(weights[k].cpu(), expected[k], 0, 1e-4) for k in expected)
+        if step == after_step:
+            edit(model)
+    return {name: each.cpu() for name, each in linear.weights_of(model).items()}
+
+
+def rounds_are_right(script, expected):
+    def repack(model):  # As a library that packs weights anew does, during the copy.
+        model.first.data = model.first.data.clone()
+
+    weights = train_with_an_edit(script, PERIOD - 1, repack)
+    return all(torch.allclose(weights[k], expected[k], 0, 1e-4) for k in expected)
 
 
 def a_sample_is_right(script):
@@ -160,24 +167,20 @@ def attempt(script, trial, order, removed):
 
 @pytest.mark.parametrize("order", stand_in.ORDERS)
 def test_weights_that_are_swapped_out_as_a_round_begins_are_sent_as_they_were(runs, order):
+    step = 3 * PERIOD - 1
+
+    def swap(model):
+        kept = [each.data.clone() for each in model.parameters()]
+        for each in model.parameters():
+            each.data.zero_()
+        model("a", step).item()
+        assert process_state.current.trainer._flight.work.wait(30).name == "done"
+        for each, values in zip(model.parameters(), kept, strict=True):
+            each.data.copy_(values)
+
     def train(script):
         stand_in.set_order(order)
-        model = linear.Model(0, SIZES).to(script.device)
-        optimizer = linear.sgd(model.parameters())
-        zeroband_ext.sync()
-        for step in range(STEPS):
-            model("a", step).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            if step == 3 * PERIOD - 1:
-                kept = [each.data.clone() for each in model.parameters()]
-                for each in model.parameters():
-                    each.data.zero_()
-                model("a", step).item()
-                assert process_state.current.trainer._flight.work.wait(30).name == "done"
-                for each, values in zip(model.parameters(), kept, strict=True):
-                    each.data.copy_(values)
-        return {name: each.cpu() for name, each in linear.weights_of(model).items()}
+        return train_with_an_edit(script, step, swap)
 
     a, _ = runs.start(STAND_IN, names="a", min_islands=1, overlap=2)
     (expected,) = linear.streamed(SIZES, "a", STEPS, PERIOD, overlap=2)

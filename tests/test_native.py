@@ -2,14 +2,13 @@
 
 import os
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
 
 from benchmarks import simulated_ranks
-from tests.support.native import MUTANTS, ROOT, SOURCES, program
+from tests.support.native import MUTANTS, ROOT, SOURCES, program, run
 
 pytestmark = pytest.mark.native
 
@@ -66,12 +65,6 @@ PLANTED_BUGS = {
         "a_joiner_has_a_slow_link",
     ),
 }
-
-
-def run(*words, succeeds=True):
-    done = subprocess.run([*map(str, words)], capture_output=True, text=True, timeout=900)
-    assert (done.returncode == 0) == succeeds, done.stdout[-5000:] + done.stderr[-5000:]
-    return done.stdout
 
 
 def simulate(simulator, brief_seeds, random_seeds, scripted_seeds):

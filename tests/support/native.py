@@ -10,27 +10,30 @@ SOURCES = Path(__file__).parent.parent / "native"
 ROOT = SOURCES.parent.parent
 BUILDS = ROOT / "build"
 MUTANTS = BUILDS / "mutants"
+SECONDS = 900
 
 
-def _run(*words):
-    done = subprocess.run([*map(str, words)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-5000:]
+def run(*words, succeeds=True, seconds=SECONDS):
+    done = subprocess.run([*map(str, words)], capture_output=True, text=True, timeout=seconds)
+    assert (done.returncode == 0) == succeeds, done.stdout[-5000:] + done.stderr[-5000:]
+    return done.stdout
 
 
 @functools.cache
-def program(name, sanitize=""):
+def program(name, sanitize="", seconds=SECONDS):
     folder = BUILDS / (sanitize.replace(",", "-") or "plain")
     headers = Path(boost_headers.__file__).parent / "include"
     options = [f"-DBOOST_HEADERS={headers}", f"-DSANITIZE={sanitize}", f"-DMUTANTS={MUTANTS}"]
-    _run("cmake", "-GNinja", "-S", SOURCES, "-B", folder, *options)
-    _run("ninja", "-C", folder, name)
+    run("cmake", "-GNinja", "-S", SOURCES, "-B", folder, *options, seconds=seconds)
+    run("ninja", "-C", folder, name, seconds=seconds)
     return folder / name
 
 
 if __name__ == "__main__":
+    build = functools.partial(program, seconds=None)  # In CI it gets only idle time.
     parts = "plan", "codec", "layout", "membership", "stream", "protocol"
     for name in ("simulate", "large_island", *(f"{part}_test" for part in parts)):
-        program(name)
-    program("fuzz", "address,undefined")
-    program("session_test", "address,undefined")
-    program("session_test", "thread")
+        build(name)
+    build("fuzz", "address,undefined")
+    build("session_test", "address,undefined")
+    build("session_test", "thread")

@@ -43,18 +43,23 @@ class OuterSteps:
             if not wait.goes_on():
                 raise session.loss_of_a_rank()
 
+    def _has_ended(self, step: _core.Stepped) -> bool:
+        """Waits for it, except in a fork."""
+        while not step.wait(SIGNAL_PERIOD_SECONDS):
+            if not self._session.in_this_process:
+                return False
+        return True
+
     def wait(self) -> None:
-        latest = self._latest
-        while latest and self._session.in_this_process and not latest.wait(SIGNAL_PERIOD_SECONDS):
-            pass
+        if self._latest is not None:
+            self._has_ended(self._latest)
 
     def seals(self) -> list[int] | None:
         """Waits for the latest step. None if it will never be finished."""
         if (latest := self._latest) is None:
             return []
-        while not latest.wait(SIGNAL_PERIOD_SECONDS):
-            if not self._session.in_this_process:
-                raise RuntimeError(CHANGED_AFTER_FORK)
+        if not self._has_ended(latest):
+            raise RuntimeError(CHANGED_AFTER_FORK)
         seals = latest.seals()
         if seals is None and self._whole:
             self._whole = False

@@ -23,11 +23,6 @@ from zeroband_ext._training.round_in_flight import Arrays, RoundInFlight
 Arrangement = tuple[tuple[int, torch.dtype], ...]
 
 
-def _devices_of(tensors: Sequence[Tensor | None]) -> list[torch.device]:
-    queuing = (each for each in tensors if each is not None and can_queue_copies(each))
-    return list(dict.fromkeys(each.device for each in queuing))
-
-
 class _Area:
     """Memory that every round uses: fresh pages cost more than a copy, and pinning far more."""
 
@@ -59,6 +54,9 @@ class RoundBuffers:
         self._releaser: threading.Thread | None = None
         self._uploads: dict[torch.device, device.Upload] = {}
         self._devices: dict[int, torch.device] = {}  # Of the slots whose copies are queued.
+
+    def _devices_in_use(self) -> list[torch.device]:
+        return list(dict.fromkeys(self._devices.values()))
 
     def _room(self, use: str, arrangement: Arrangement, devices: list[torch.device]) -> Arrays:
         if (known := self._arrays.get((use, arrangement))) is not None:
@@ -130,7 +128,7 @@ class RoundBuffers:
         self, locals_: Sequence[Tensor | None], overlapped: bool, beside: bool = False
     ) -> RoundInFlight:
         """`beside`: the script's stream is not to wait until its values have left the device."""
-        arrangement, devices = self._arrange(locals_, overlapped), _devices_of(locals_)
+        arrangement, devices = self._arrange(locals_, overlapped), self._devices_in_use()
         staged = self._room("sent", arrangement, devices)
         indices = [index for index, _ in arrangement]
         counts = [self._slots[index].shard.count for index in indices]
@@ -166,7 +164,7 @@ class RoundBuffers:
     def restage(self, flight: RoundInFlight, locals_: Sequence[Tensor | None]) -> None:
         """For a checkpoint's round in flight, whose values are on the host already."""
         arrangement = self._arrange(locals_, overlapped=True)
-        flight.received = self._room("received", arrangement, _devices_of(locals_))
+        flight.received = self._room("received", arrangement, self._devices_in_use())
         self._restaged = flight.sent
         self._download = None
         self._round += 1
@@ -185,7 +183,7 @@ class RoundBuffers:
         assert work is not None
         given, out = staging.arrays_of(flight.sent), staging.arrays_of(flight.received)
         if after_writes and self._download is not None:
-            self._download = device.Download((), set(self._devices.values()), beside=False)
+            self._download = device.Download((), self._devices_in_use(), beside=False)
 
         def release() -> None:
             try:
@@ -220,7 +218,7 @@ class RoundBuffers:
             return
         if not self._sharers.wait_until(Mark.previewed, self._round, 0):
             return
-        for each in dict.fromkeys(self._devices.values()):
+        for each in self._devices_in_use():
             arrays = [
                 (index, host)
                 for index in order()
@@ -241,7 +239,7 @@ class RoundBuffers:
 
     def wait_for_writes(self) -> None:
         """Those from the staged arrays, which the next round overwrites."""
-        device.synchronize(set(self._devices.values()))
+        device.synchronize(self._devices_in_use())
 
     def end_round(self) -> None:
         self.join()
