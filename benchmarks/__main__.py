@@ -27,6 +27,8 @@ BENCHMARKS = {
     "scale": "scale:measure",
     "layouts": "layouts:measure",
     "loss": "loss:measure",
+    "fine_tuning": "loss:measure_fine_tuning",
+    "time_to_loss": "time_to_loss:measure",
     "chaos": "chaos:measure",
 }
 
@@ -51,7 +53,9 @@ def main() -> None:
         except wan.UnavailableError as error:
             print(f"skipped: {error}")
             continue
-        print(harness.table(rows), flush=True)
+        print(
+            harness.table([{k: v for k, v in r.items() if k != "curve"} for r in rows]), flush=True
+        )
         (arguments.out / f"{name}.json").write_text(json.dumps(rows, indent=1))
         if name in plots.PLOTS:
             plots.PLOTS[name](rows, arguments.out / f"{name}.png")

@@ -48,6 +48,21 @@ def measure() -> list[Row]:
         scales = blocks.abs().amax(1, keepdim=True) / 127
         return (blocks / scales).round().to(torch.int8), scales
 
+    def encode_two_bits() -> None:
+        inputs = anchor.data_ptr(), weights.data_ptr(), _core.DType.float32
+        _core.encode_pseudo_gradient(_core.Codec.int2, *inputs, VALUES, encoded.data_ptr())
+
+    def torch_encode_two_bits() -> tuple[Tensor, ...]:
+        """Without packing the bits."""
+        blocks = (anchor - weights).view(-1, BLOCK)
+        sizes = blocks.abs()
+        large = sizes > blocks.square().mean(1, keepdim=True).sqrt()
+        means = ((sizes * kind).sum(1) / kind.sum(1) for kind in (~large, large))
+        return blocks.signbit(), large, *means
+
     stepping = _row("outer step and write-back", step, torch_step)
     weights.normal_()
-    return [stepping, _row("pseudo-gradient and int8", encode, torch_encode)]
+    rows = [stepping, _row("pseudo-gradient and int8", encode, torch_encode)]
+    if hasattr(_core.Codec, "int2"):
+        rows.append(_row("pseudo-gradient and int2", encode_two_bits, torch_encode_two_bits))
+    return rows

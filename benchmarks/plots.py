@@ -34,11 +34,28 @@ def _wan(rows: Sequence[Row], path: Path) -> None:
 
 
 def _training(rows: Sequence[Row], path: Path) -> None:
-    figure = Figure((9, 2.6), layout="constrained")
+    figure = Figure((9, 3.6), layout="constrained")
     axes = figure.subplots()
     _bars(axes, {row["run"]: row["training, %"] for row in rows}, "%.1f")
+    for bar, row in zip(axes.patches, rows, strict=True):
+        bar.set_color(OTHERS if "fixed" in row["run"] or "torchft" in row["run"] else OURS)
     axes.set_xlabel("% of the time spent training")
     figure.savefig(path)
 
 
-PLOTS = {"wan": _wan, "training": _training}
+def _time_to_loss(rows: Sequence[Row], path: Path) -> None:
+    figure = Figure((9, 6.5), layout="constrained")
+    for number, case in enumerate(dict.fromkeys(row["case"] for row in rows), 1):
+        axes = figure.add_subplot(2, 2, number, title=case, xscale="log")
+        for row in (each for each in rows if each["case"] == case):
+            width = 2.5 if row["run"].startswith("zeroband") else 1
+            axes.plot(*zip(*row["curve"], strict=True), ".-", linewidth=width, label=row["run"])
+        axes.axhline(row["target"], color="black", linestyle=":", linewidth=1)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(fontsize=8)
+    figure.supxlabel("seconds; the dotted line is 3% above the synchronous run", fontsize=10)
+    figure.supylabel("final validation loss", fontsize=10)
+    figure.savefig(path)
+
+
+PLOTS = {"wan": _wan, "training": _training, "time_to_loss": _time_to_loss}

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DistributedSampler
 
 BYTES = 256
@@ -119,6 +120,17 @@ class Batches:
             epoch, skipped = epoch + 1, 0
 
 
+def warm_up_and_decay(
+    optimizer: torch.optim.Optimizer, lr: float, steps: int, done: int = 0
+) -> LambdaLR:
+    def factor(taken: int) -> float:
+        return min(1, (taken + 1) / (0.05 * steps)) * (1 + math.cos(math.pi * taken / steps)) / 2
+
+    for group in optimizer.param_groups:
+        group["initial_lr"] = lr
+    return LambdaLR(optimizer, factor, last_epoch=done - 1)
+
+
 def train(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -129,15 +141,13 @@ def train(
     save: Callable[[int], None] | None = None,
 ) -> None:
     last = min(arguments.steps, getattr(arguments, "stop_at", None) or arguments.steps)
+    scheduler = warm_up_and_decay(optimizer, arguments.lr, arguments.steps, done)
     for step, batch in zip(range(done + 1, last + 1), batches.from_position(done), strict=False):
-        warm_up = min(1, step / (0.05 * arguments.steps))
-        decay = (1 + math.cos(math.pi * (step - 1) / arguments.steps)) / 2
-        for group in optimizer.param_groups:
-            group["lr"] = arguments.lr * warm_up * decay
         loss = model(batch.to(device))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        scheduler.step()
         if step % 100 == 0 and dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.4f}", flush=True)
         if save is not None and (step % arguments.save_every == 0 or step == last):

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import toy
+from tests.support import replay, toy
 from zeroband_ext import _core
 from zeroband_ext._torch import layer
 
@@ -106,6 +106,23 @@ def test_codecs_stay_within_half_a_level(count, dtype, exponent):
     largest = torch.cat([block.abs().max().expand(len(block)) for block in exact.split(256)])
     for codec, levels in (("int8", 127), ("int4", 7)):
         assert ((through(codec, anchor, weights) - exact).abs() <= 0.5001 * largest / levels).all()
+
+
+@given(st.integers(1, 3000), st.integers(-12, 3), st.sampled_from([1, 3, 15]))
+def test_two_bits_always_lose_less_than_they_are_given(count, exponent, tails):
+    values = torch.randn(count, generator=torch.Generator().manual_seed(count)) ** tails
+    values = (values * 10.0**exponent).clamp(-1e15, 1e15)
+    decoded = through("int2", values, torch.zeros(count))
+    torch.testing.assert_close(decoded, replay.two_bits(values), rtol=2**-7, atol=0)
+    for block, error in zip(values.split(256), (values - decoded).split(256), strict=True):
+        assert error.double().norm() < 0.9 * block.double().norm()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_two_bits_keep_a_value_that_is_not_finite(value):
+    values = torch.ones(300).index_fill(0, torch.tensor(7), value)
+    finite = through("int2", values, torch.zeros(300)).isfinite()
+    assert not finite[7] and finite[256:].all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

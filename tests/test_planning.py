@@ -123,13 +123,20 @@ def test_the_header_of_format_version_1():
 
 
 @given(st.floats(1e5, 1e11), st.floats(0.01, 30), st.floats(1e6, 1e10), st.floats(0, 0.4))
-def test_advice_is_valid_and_hides_the_link(parameters, step, rate, round_trip):
-    given_ = advice.advise(parameters, step, rate, round_trip)
-    Settings(
-        sync_every=Period(given_.sync_every), fragments=given_.fragments, overlap=given_.overlap
-    )
-    hidden = given_.fragments * given_.overlap * step
-    assert given_.round_seconds - hidden <= 0.02 * given_.sync_every * step
+def test_the_tuner_hides_the_link_and_spends_in_order(parameters, step, rate, round_trip):
+    plan = advice.advise(parameters, step, rate, round_trip)
+    assert 1 <= plan.fragments <= 8 and plan.overlap * plan.fragments <= plan.sync_every
+    if plan.overlap == 0:
+        assert (plan.codec, plan.sync_every) == ("int8", 30)
+        assert plan.round_seconds <= max(0.25, 0.01 * 30 * step)
+        return
+    bits = {"int8": 8, "int4": 4, "int2": 2}
+    sending = parameters * bits[plan.codec] / 8 / rate
+    assert sending + plan.fragments * 1.5 * round_trip <= plan.sync_every * step
+    # A longer period is the last resort, unless it is the latency that asks for it.
+    assert plan.sync_every == 30 or plan.codec == "int2" or sending < 1.5 * round_trip + step
+    faster = advice.advise(parameters, step, 4 * rate, round_trip)
+    assert bits[faster.codec] >= bits[plan.codec]
 
 
 def test_gpus_are_divided_among_islands():

@@ -120,3 +120,24 @@ def test_options_take_python_values():
 
 def test_every_setting_is_an_option():
     assert {*Options.__dataclass_fields__} == {*_settings.PARSERS, "nccl"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "tuned", "buffers"),
+    [
+        ({}, True, "shared"),
+        ({"total_steps": 100, "codec": ""}, True, "shared"),
+        ({"buffers": "local"}, True, "local"),
+        ({"tune": " Fixed"}, False, "local"),
+        ({"tune": "AUTO", "codec": "int4", "overlap": 40}, True, "shared"),
+        *(
+            ({name: getattr(_settings.Settings, name)}, False, "local")
+            for name in _settings.TRAINING
+        ),
+    ],
+)
+def test_a_training_setting_turns_the_tuner_off(monkeypatch, variables, tuned, buffers):
+    settings = resolve(monkeypatch, **variables)
+    assert (settings.tuned, settings.buffers) == (tuned, buffers)
+    assert _settings.amend(settings, total_steps=5, codec=None).shared() == settings.shared()
+    assert _settings.amend(settings, outer_lr=1).tuned == (variables.get("tune") == "AUTO")

@@ -15,7 +15,6 @@ from selenium.webdriver.common.by import By
 import zeroband_ext
 from tests.support.cluster import RankError, command, eventually, finish, read_until, together
 from tests.support.script import Script
-from zeroband_ext.cli import advice
 
 TOKEN = "correct horse battery staple"
 MARKUP = "<img src=x>[red]b"
@@ -147,7 +146,7 @@ def test_doctors_at_two_sites_measure_and_advise(cluster):
         for line in ("layer for this torch is built", "same token", "round trip", "Mbit/s"):
             assert line in output
         assert "between a and b: direct" in output
-        assert "other sites reach this one" in output and "Set ZEROBAND_SYNC_EVERY=" in output
+        assert "other sites reach this one" in output and "will choose about SYNC_EVERY=" in output
 
 
 @pytest.mark.usefixtures("torch_layer")
@@ -168,15 +167,6 @@ def test_bad_arguments_are_named(cluster):
     ):
         status, output = finish(command(*words))
         assert status == 1 and cause in output and "Traceback" not in output
-
-
-@pytest.mark.parametrize("megabits", [10, 100, 1000, 10_000])
-@pytest.mark.parametrize("parameters", [1e7, 1e9, 7e10])
-def test_advice_is_a_valid_setting_that_hides_the_link(parameters, megabits):
-    given = advice.advise(parameters, 1, megabits * 125_000, 0.1)
-    assert given.overlap < given.sync_every / given.fragments
-    hidden = given.overlap * given.fragments
-    assert given.round_seconds - hidden <= 0.02 * given.sync_every
 
 
 def test_the_log_hints_once_and_sums_up_and_rounds_show_in_the_profiler(cluster):

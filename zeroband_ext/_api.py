@@ -1,7 +1,7 @@
 """The optional Python surface."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -9,11 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zeroband_ext._config import settings as _settings
+from zeroband_ext._config.log import rank_log
 from zeroband_ext._session import process_state
 from zeroband_ext._torch import private
 from zeroband_ext._torch.global_group import group_of
 from zeroband_ext._training import record
 from zeroband_ext._training.diloco import DiLoCoTrainer
+from zeroband_ext._training.policy import plan_in_force
 from zeroband_ext._training.selection import Request, select
 from zeroband_ext._training.structure import BARE_MARK, survey
 
@@ -29,6 +31,7 @@ class Status:
     global_step: int
     bytes_sent: int
     finished: bool = False
+    plan: dict[str, Any] = field(default_factory=dict)
 
 
 def _current_process(caller: str) -> process_state.ProcessState | None:
@@ -54,6 +57,7 @@ def status() -> Status:
         global_step=trainer.schedule.global_step if trainer and joined else view["state"]["step"],
         bytes_sent=status["bytes_sent"],
         finished=trainer is not None and trainer.ending.finished,
+        plan=plan_in_force((trainer or session).settings, trainer.schedule if trainer else None),
     )
 
 
@@ -63,9 +67,20 @@ def global_group(codec: str | None = None) -> dist.ProcessGroup:
     All-reduces on it are exact, unless `codec` is "bf16", "int8" or "int4".
     """
     chosen = _settings.parse("codec", codec) or "fp32"
+    if chosen == "int2":
+        raise ValueError("int2 needs error feedback, which the global group lacks; use int4")
     process = _current_process("global_group()")
     if process is None:
         return private.default_group()
+    schedule = process.trainer.schedule if process.trainer else None
+    drifted = schedule and schedule.own_pace and schedule.unshared_steps
+    if drifted and not process.session.makes_calls:
+        rank_log.warning(
+            "global_group() is first called while the islands train at their own pace. Until the "
+            "next round has brought them into step, a call may cover this island alone. Call "
+            "global_group() once before training, or sync() before this call"
+        )
+    process.session.makes_calls = True
     return group_of(process, chosen)
 
 

@@ -24,6 +24,7 @@ class Options:
     island: str | None = None
     min_islands: int | None = None
     mode: str | None = None
+    tune: str | None = None
     sync_every: int | str | timedelta | None = None
     total_steps: int | None = None
     outer_lr: float | None = None

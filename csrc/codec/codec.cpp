@@ -5,11 +5,13 @@
 
 #include "codec/block_quantised.h"
 #include "codec/dense.h"
+#include "codec/two_bit.h"
 
 namespace zeroband {
 
 std::span<const Codec* const> codecs() {
-  static const std::array all{&fp32_codec(), &bf16_codec(), &int8_codec(), &int4_codec()};
+  static const std::array all{&fp32_codec(), &bf16_codec(), &int8_codec(), &int4_codec(),
+                              &int2_codec()};
   return all;
 }
 

@@ -14,7 +14,7 @@
 namespace zeroband {
 
 // The numbers are on the wire and in checkpoints.
-enum class CodecId : uint8_t { fp32 = 0, bf16 = 1, int8 = 2, int4 = 3 };
+enum class CodecId : uint8_t { fp32 = 0, bf16 = 1, int8 = 2, int4 = 3, int2 = 4 };
 
 // Arrays are cut only at multiples of this, so that a cut never changes a codec's blocks.
 constexpr size_t kBlockValues = 256;
@@ -43,6 +43,10 @@ class Codec {
 // Every codec, in the order of their ids.
 std::span<const Codec* const> codecs();
 const Codec& codec_of(CodecId id);
+
+inline double bytes_per_value(CodecId id) {
+  return static_cast<double>(codec_of(id).max_bytes(kBlockValues)) / kBlockValues;
+}
 
 constexpr size_t padded(size_t bytes) { return (bytes + 3) / 4 * 4; }
 

@@ -20,7 +20,8 @@ struct Call {
   CodecId codec = CodecId::fp32;  // fp32 is exact for every dtype.
   int64_t root = 0;
   bool is_root = false;
-  std::string purpose;  // In words, for a call of zeroband's own; empty for a script's.
+  std::string purpose;   // In words, for a call of zeroband's own; empty for a script's.
+  bool excuses = false;  // See Operation.
 
   [[nodiscard]] size_t count() const { return data.size() / element_bytes(dtype); }
   // Whether this rank has anything to add.

@@ -34,6 +34,9 @@ class Mode : public RunState {
   // before scaling. `given` are the script's values.
   [[nodiscard]] virtual double read(const Segment& segment, const ShardArray& given, float scale,
                                     std::span<float> out) const = 0;
+  // What codecs have lost of this island's contributions, by LocalModel::offset_of(). Empty unless
+  // a round with error feedback has been applied, or a checkpoint has brought it.
+  [[nodiscard]] virtual std::span<const float> residual() const { return {}; }
   // Of what must be equal on all islands when a round begins.
   [[nodiscard]] virtual Id digest_of(const Segment& /*segment*/) const { return 0; }
   // A state that the core holds is sealed: its digests are noted whenever it rightly changes, so
@@ -41,8 +44,8 @@ class Mode : public RunState {
   [[nodiscard]] virtual bool is_sealed() const { return false; }
   // Takes the values as they are for this version, unless they have been sealed as that already.
   virtual void seal_as(Id /*version*/) {}
-  // What the digests of the fragment's segments on this rank should add up to.
-  [[nodiscard]] virtual Id seal_of(uint32_t /*fragment*/) const { return 0; }
+  // What the digests of the round's segments on this rank should add up to.
+  [[nodiscard]] virtual Id seal_of(const RoundPlan& /*plan*/) const { return 0; }
   // For each shard; none until it is sealed. Those of a parameter's shards add up to one value,
   // however it is cut and wherever it stands in the model.
   [[nodiscard]] virtual std::vector<Id> seals() const { return {}; }

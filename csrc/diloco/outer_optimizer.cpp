@@ -21,8 +21,8 @@ uint32_t fragment_of(const LocalModel& model, const Shard& shard) {
 }  // namespace
 
 OuterOptimizer::OuterOptimizer(std::shared_ptr<const LocalModel> model,
-                               std::shared_ptr<Sharers> sharers)
-    : Mode(std::move(model), std::move(sharers)) {
+                               std::shared_ptr<Sharers> sharers, Buffer residual)
+    : Mode(std::move(model), std::move(sharers)), residual_(std::move(residual)) {
   const size_t array = this->model()->values() * sizeof(float);
   const size_t parts = this->sharers()->size() * this->model()->shards.size() * sizeof(Id);
   // The arrays begin on cache lines, and at unlike places in their pages so as not to alias.
@@ -31,6 +31,7 @@ OuterOptimizer::OuterOptimizer(std::shared_ptr<const LocalModel> model,
   anchor_ = whole.slice(0, array);
   momentum_ = whole.slice(stride, array);
   seal_parts_ = whole.slice(2 * stride, parts);
+  if (residual_.data() == nullptr) residual_ = this->sharers()->allocate(array);
 }
 
 double OuterOptimizer::read(const Segment& segment, const ShardArray& given, float scale,
@@ -82,12 +83,12 @@ std::vector<Id> OuterOptimizer::seals() const {
   return seals_;
 }
 
-Id OuterOptimizer::seal_of(uint32_t fragment) const {
+Id OuterOptimizer::seal_of(const RoundPlan& plan) const {
   const std::scoped_lock lock(mutex_);
   Id sum = 0;
   for (size_t index = 0; index < seals_.size(); ++index) {
     const Shard& shard = model()->shards[index];
-    if (fragment_of(*model(), shard) == fragment) sum += factor_of(shard) * seals_[index];
+    if (plan.covers(fragment_of(*model(), shard))) sum += factor_of(shard) * seals_[index];
   }
   return sum;
 }
@@ -120,6 +121,17 @@ void OuterOptimizer::preview(const Update& update, const ShardArrays& given,
   });
 }
 
+template <class Visit>
+void OuterOptimizer::for_each_segment(const Tiling& tiling, const Chunk& chunk, Visit visit) const {
+  size_t in_chunk = 0;
+  for (const Piece& piece : chunk.pieces) {
+    for (const Segment& segment : tiling.segments(piece)) {
+      visit(in_chunk + segment.in_piece, model()->offset_of(segment), segment.count);
+    }
+    in_chunk += piece.count;
+  }
+}
+
 void OuterOptimizer::apply(const Update& update, const ShardArrays& out) {
   const std::scoped_lock lock(mutex_);
   const DefaultArithmetic arithmetic;
@@ -130,14 +142,21 @@ void OuterOptimizer::apply(const Update& update, const ShardArrays& out) {
   for_each_result(update, [&](const Chunk& chunk, const std::byte* result) {
     step(*update.tiling, chunk, {&codec_of(plan.codec_down), {plan.lr, plan.momentum}, result}, out,
          own);
+    if (!update.residuals) return;
+    const auto index = static_cast<size_t>(&chunk - update.chunks.data());
+    const std::span<const float> lost = (*update.residuals)[index].floats();
+    for_each_segment(*update.tiling, chunk, [&](size_t in_chunk, size_t at, size_t count) {
+      std::copy_n(&lost[in_chunk], count, &residual_.floats()[at]);
+    });
   });
+  if (update.residuals) use_residual();
   if (sharers()->size() == 1) settle(update);
 }
 
 void OuterOptimizer::settle(const Update& update) {
   const std::scoped_lock lock(mutex_);
   for (size_t index = 0; index < seals_.size() && !update.chunks.empty(); ++index) {
-    if (fragment_of(*model(), model()->shards[index]) != update.plan.fragment) continue;
+    if (!update.plan.covers(fragment_of(*model(), model()->shards[index]))) continue;
     seals_[index] = 0;
     for (size_t each = 0; each < sharers()->size(); ++each) seals_[index] += seal_part(each)[index];
   }
@@ -170,25 +189,15 @@ void OuterOptimizer::on_commit(const std::optional<Update>& update) {
 }
 
 std::shared_ptr<Mode> OuterOptimizer::blank() const {
-  auto fresh = std::make_shared<OuterOptimizer>(model(), sharers());
+  auto fresh = std::make_shared<OuterOptimizer>(model(), sharers(), residual_);
   fresh->base_ = this;
   return fresh;
 }
 
 std::optional<Buffer> OuterOptimizer::complete() {
+  if (base_->has_residual()) use_residual();
   base_ = nullptr;
   return std::nullopt;
-}
-
-template <class Visit>
-void OuterOptimizer::for_each_segment(const Tiling& tiling, const Chunk& chunk, Visit visit) const {
-  size_t in_chunk = 0;
-  for (const Piece& piece : chunk.pieces) {
-    for (const Segment& segment : tiling.segments(piece)) {
-      visit(in_chunk + segment.in_piece, model()->offset_of(segment), segment.count);
-    }
-    in_chunk += piece.count;
-  }
 }
 
 std::optional<Donation> OuterOptimizer::donate(const Tiling& tiling, const Chunk& chunk, Id have,
@@ -211,11 +220,8 @@ Buffer OuterOptimizer::pass_on(const Tiling& tiling, const Chunk& chunk, BufferP
   return pack_state(values, pool);
 }
 
-double OuterOptimizer::bytes_per_round(const Chunk& chunk) const {
-  const Policy& policy = model()->offer.policy;
-  const size_t update =
-      sizeof(UpdateHeader) + max_encoded_bytes(chunk, codec_of(policy.codec_down));
-  return static_cast<double>(update) / std::max(policy.fragments, 1U);
+double OuterOptimizer::update_bytes(const Chunk& chunk, CodecId codec) const {
+  return static_cast<double>(sizeof(UpdateHeader) + max_encoded_bytes(chunk, codec_of(codec)));
 }
 
 bool OuterOptimizer::fits(const Chunk& chunk, FrameType type, size_t length) const {

@@ -11,17 +11,25 @@ class OuterOptimizer final : public Mode {
  public:
   // The arrays are zeros, and lie in the sharers' memory.
   explicit OuterOptimizer(std::shared_ptr<const LocalModel> model,
-                          std::shared_ptr<Sharers> sharers = nullptr);
+                          std::shared_ptr<Sharers> sharers = nullptr, Buffer residual = {});
 
   [[nodiscard]] const Buffer& anchor() const { return anchor_; }
   [[nodiscard]] const Buffer& momentum() const { return momentum_; }
+  // The residual is this island's own, and a state that is fetched goes on with the same one. It
+  // takes no memory until it is used.
+  [[nodiscard]] const Buffer& room_for_residual() const { return residual_; }
+  void use_residual() { has_residual_ = true; }
+  [[nodiscard]] std::span<const float> residual() const override {
+    return has_residual_ ? residual_.floats() : std::span<float>();
+  }
+  [[nodiscard]] bool has_residual() const { return has_residual_; }
 
   [[nodiscard]] double read(const Segment& segment, const ShardArray& given, float scale,
                             std::span<float> out) const override;
   [[nodiscard]] Id digest_of(const Segment& segment) const override;
   [[nodiscard]] bool is_sealed() const override { return true; }
   void seal_as(Id version) override;
-  [[nodiscard]] Id seal_of(uint32_t fragment) const override;
+  [[nodiscard]] Id seal_of(const RoundPlan& plan) const override;
   // Takes the values as they are, after the script's side has written them, for the next seal_as().
   void seal();
   [[nodiscard]] std::vector<Id> seals() const override;
@@ -46,7 +54,7 @@ class OuterOptimizer final : public Mode {
   std::optional<Donation> donate(const Tiling& tiling, const Chunk& chunk, Id have, Id committed,
                                  BufferPool& pool) override;
   Buffer pass_on(const Tiling& tiling, const Chunk& chunk, BufferPool& pool) const override;
-  [[nodiscard]] double bytes_per_round(const Chunk& chunk) const override;
+  [[nodiscard]] double update_bytes(const Chunk& chunk, CodecId codec) const override;
   [[nodiscard]] bool fits(const Chunk& chunk, FrameType type, size_t length) const override;
   void take(const Tiling& tiling, const Chunk& chunk, const Donation& donation,
             bool first) override;
@@ -65,6 +73,8 @@ class OuterOptimizer final : public Mode {
 
   Buffer anchor_;
   Buffer momentum_;
+  Buffer residual_;
+  std::atomic<bool> has_residual_ = false;
   Buffer seal_parts_;  // For each sharer and shard, the checksum of what it has last stepped.
   const OuterOptimizer* base_ = nullptr;  // While this state is being fetched: the island's own.
   UpdateLog log_;

@@ -30,7 +30,8 @@ RoundPlan plan_for(const Policy& policy, uint64_t rounds) {
           .codec_up = policy.codec_up,
           .codec_down = policy.codec_down,
           .lr = policy.lr,
-          .momentum = policy.momentum};
+          .momentum = policy.momentum,
+          .feedback = policy.codec_up == CodecId::int2};
 }
 
 RoundPlan next_plan(const Policy& policy, const Outcome& committed) {

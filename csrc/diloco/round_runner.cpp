@@ -43,23 +43,27 @@ void RoundRunner::start(const Start& start, const View& view, const RoundInput& 
   if (!anyone_behind_) mode_->forget_updates();
   plan_ = start.plan;
   reduction_ = std::make_shared<RoundReduction>(
-      mode_, tiling_, plan_.fragment,
+      mode_, tiling_, plan_,
       RoundReduction::Codecs{codec_of(plan_.codec_up), codec_of(plan_.codec_down)}, input.given,
       start.weight == 0 ? 0.0F : static_cast<float>(start.scale), context_.pool);
   // What the script digested is gone once the island has adopted another state.
   const Id digest = output_.adopted ? 0 : input.digest;
-  const Id seal = mode_->seal_of(plan_.fragment);
+  const Id seal = plan_.probe != 0 ? 0 : mode_->seal_of(plan_);
   reducer_.start(
       start, view, "", reduction_,
-      [ballot = start.ballot, digest, seal, sharers = mode_->sharers(),
+      [ballot = start.ballot, digest, seal, sharers = mode_->sharers(), reduction = reduction_,
        on_done = std::move(on_done)](Summary summary) {
         const bool finite = std::isfinite(summary.squares);
+        Sums sums = reduction->sums();
+        // Another island's values may be the ones that are not finite, and JSON has no NaN.
+        if (!std::isfinite(sums.mean_squares + sums.codec_squares)) sums = {sums.values};
         on_done({.ballot = ballot,
                  .digest = summary.digest + digest,
                  .squares = finite ? summary.squares : 0,
                  .finite = finite,
                  .altered = sharers->add_up(ballot, summary.own_digest).value_or(seal) != seal,
-                 .imbalance = summary.imbalance});
+                 .imbalance = summary.imbalance,
+                 .sums = sums});
       });
 }
 
@@ -89,8 +93,13 @@ RoundOutput RoundRunner::finish(const Outcome& outcome) {
     std::vector<Buffer> results = reducer_.results(outcome.ballot);
     output.update = {
         .tiling = reduction_->tiling(), .plan = plan_, .from = version_.id, .to = outcome.state.id};
+    if (outcome.plan) {
+      output.update->plan.lr = outcome.plan->lr;
+      output.update->plan.momentum = outcome.plan->momentum;
+    }
     if (outcome.has_weight()) {
-      output.update->chunks = reduction_->fragment();
+      output.update->chunks = reduction_->all_chunks();
+      output.update->residuals = reduction_->residuals();
       output.update->results = reduction_->spread(std::move(results));
     }
   }

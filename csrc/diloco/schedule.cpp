@@ -3,8 +3,21 @@
 #include <utility>
 
 #include "diloco/plan.h"
+#include "diloco/tuned_plan.h"
 
 namespace zeroband {
+namespace {
+
+// A gradient mode counts a round as sent only after the turn, so it may have less to take back.
+void take_back(const RoundInFlight& round, StepCounts& counts) {
+  for (uint32_t each = 0; each < round.span; ++each) {
+    uint64_t& sent_at = counts.sent_at.at(round.fragment + each);
+    sent_at -= std::min(sent_at, round.weight);
+  }
+  counts.round_at -= std::min(counts.round_at, round.steps);
+}
+
+}  // namespace
 
 Schedule::Schedule(const Policy& policy, Id island, std::string name)
     : policy_(policy), island_(island), name_(std::move(name)), version_{.first = name_} {
@@ -15,13 +28,13 @@ Schedule::Schedule(const Policy& policy, Id island, std::string name)
 uint64_t Schedule::global_step() const {
   if (finished_) return std::max(version_.step, total_);
   return version_.step + in_flight_.value_or(RoundInFlight()).steps + counts_.steps -
-         counts_.round_at;
+         counts_.round_at + static_cast<uint64_t>(ahead_);
 }
 
 uint64_t Schedule::unshared_steps() const {
   uint64_t oldest = std::ranges::min(counts_.sent_at);
   if (in_flight_) {
-    oldest = std::min(oldest, counts_.sent_at.at(version_.plan.fragment) - in_flight_->weight);
+    oldest = std::min(oldest, counts_.sent_at.at(in_flight_->fragment) - in_flight_->weight);
   }
   return counts_.steps - oldest;
 }
@@ -47,9 +60,13 @@ Operation Schedule::operation_for(const RoundInFlight& round) const {
 }
 
 RoundInFlight Schedule::send_fragment() {
-  uint64_t& sent_at = counts_.sent_at.at(version_.plan.fragment);
-  const RoundInFlight round{counts_.steps - sent_at, counts_.steps - counts_.round_at};
-  sent_at = counts_.round_at = counts_.steps;
+  const RoundPlan& plan = version_.plan;
+  RoundInFlight round{0, counts_.steps - counts_.round_at, plan.fragment, plan.span};
+  for (uint32_t each = 0; each < plan.span; ++each) {
+    uint64_t& sent_at = counts_.sent_at.at(plan.fragment + each);
+    round.weight = std::max(round.weight, counts_.steps - std::exchange(sent_at, counts_.steps));
+  }
+  counts_.round_at = counts_.steps;
   return round;
 }
 
@@ -60,6 +77,18 @@ std::optional<RoundInFlight> Schedule::land(const Outcome& outcome) {
     bad_rounds_ = own->scale == 0 ? bad_rounds_ + 1 : 0;
   }
   return std::exchange(in_flight_, std::nullopt);
+}
+
+SavedSchedule Schedule::save() const {
+  if (!policy_.tuned || !in_flight_) return {version_, counts_, in_flight_};
+  SavedSchedule saved{version_, counts_};
+  take_back(*in_flight_, saved.counts);
+  return saved;
+}
+
+void Schedule::start_plan() {
+  version_.plan = plan_for(policy_, version_.round);
+  if (policy_.tuned) start_tuning(policy_, version_);
 }
 
 void Schedule::restore(const std::optional<SavedSchedule>& saved) {
@@ -74,24 +103,24 @@ void Schedule::restore(const std::optional<SavedSchedule>& saved) {
   version_.peak = version.peak;
   version_.loaded = version.loaded;
   // The settings of this launch overrule the saved plan, apart from the pace that it has measured.
-  version_.plan = plan_for(policy_, version.round);
-  if (policy_.period_steps == 0) version_.plan.seconds = version.plan.seconds;
+  version_.tuning.pinned = policy_.tuned && version.tuning.pinned;
+  start_plan();
+  if (policy_.period_steps == 0 && !policy_.tuned) version_.plan.seconds = version.plan.seconds;
   counts_ = counts;
   in_flight_ = in_flight;
+  if (in_flight_)
+    in_flight_->fragment = static_cast<uint32_t>(version.round % counts.sent_at.size());
+  ahead_ = 0;
   joined_ = false;
   const bool same_fragments = counts_.sent_at.size() == policy_.fragments;
-  if (!same_fragments || policy_.overlap == 0) take_back_round();
+  if (!same_fragments || policy_.overlap == 0 || policy_.tuned) take_back_round();
   if (!same_fragments) {
     counts_.sent_at.assign(policy_.fragments, saved ? std::ranges::min(counts_.sent_at) : 0);
   }
 }
 
 void Schedule::take_back_round() {
-  if (!in_flight_) return;
-  // A gradient mode counts a round as sent only after the turn, so it may have less to take back.
-  uint64_t& sent_at = counts_.sent_at.at(version_.round % counts_.sent_at.size());
-  sent_at -= std::min(sent_at, in_flight_->weight);
-  counts_.round_at -= std::min(counts_.round_at, in_flight_->steps);
+  if (in_flight_) take_back(*in_flight_, counts_);
   in_flight_.reset();
 }
 
@@ -126,7 +155,8 @@ void Schedule::succeed(const Schedule& previous, uint64_t steps) {
   version_.revision = before.revision + 1;
   version_.end = 0;
   version_.first = name_;
-  version_.plan = plan_for(policy_, version_.round);
+  version_.tuning.pinned = before.tuning.pinned;
+  start_plan();
   if (steps == 0) return;
   version_.step += steps;
   counts_.round_at = counts_.steps += steps;

@@ -21,6 +21,8 @@ enum class StepAction : uint8_t {
   begin_overlapped,  // The script trains on, so the round needs a copy of its values.
   begin_closing,     // One of the last rounds, one for each fragment, that make the final model.
   begin_again,       // The round that a revision took the place of.
+  begin_sync,        // One of the rounds of a sync().
+  begin_probe,       // A round that only times the links, and needs no values.
   finish,
 };
 
@@ -30,6 +32,7 @@ enum class Effect : uint8_t {
   apply,    // Write the round's result.
   adopt,    // Take the run's state, and lose the steps since the last round.
   merge,    // Take the run's state, but keep the steps on tensors whose anchor is the same.
+  rebase,   // Take the run's state, and move the weights as far as the anchor has moved.
   discard,  // This island's values were not finite: go back to the anchor.
   resend,   // Submit resend(): a checkpoint's round in flight is still due.
   conform,  // The run has another model: take that, and join again.
@@ -46,8 +49,10 @@ ZEROBAND_RECORD(StepCounts, sent_at, steps, round_at, gap)
 struct RoundInFlight {
   uint64_t weight = 0;  // Steps since its fragment was last sent.
   uint64_t steps = 0;   // Steps since the previous round.
+  uint32_t fragment = 0;
+  uint32_t span = 1;
 };
-ZEROBAND_RECORD(RoundInFlight, weight, steps)
+ZEROBAND_RECORD(RoundInFlight, weight, steps, fragment, span)
 
 // All that a checkpoint keeps of a schedule.
 struct SavedSchedule {
@@ -98,8 +103,8 @@ class Schedule {
   virtual Effect finish(const Outcome& outcome, bool adopted) = 0;
 
   // Checkpoints. Restoring nothing starts afresh. A round in flight stays so if it can be sent
-  // again under this policy; otherwise its steps go into the next.
-  [[nodiscard]] SavedSchedule save() const { return {version_, counts_, in_flight_}; }
+  // again under this policy; otherwise its steps go into the next. A tuned run's always do.
+  [[nodiscard]] SavedSchedule save() const;
   void restore(const std::optional<SavedSchedule>& saved);
   // A checkpoint's round in flight cannot be sent after all.
   void take_back_round();
@@ -137,8 +142,12 @@ class Schedule {
   StepCounts counts_;
   std::optional<RoundInFlight> in_flight_;
   bool joined_ = false;  // The run has accepted the present state.
+  // In a tuned run, how far this island was ahead of the run's step when it last began a round.
+  int64_t ahead_ = 0;
 
  private:
+  void start_plan();
+
   uint64_t total_ = 0;
   bool finished_ = false;
   int bad_rounds_ = 0;

@@ -20,6 +20,8 @@ struct Update {
   RoundPlan plan;
   Id from = 0;
   Id to = 0;
+  // With error feedback, by chunk as `results`: what the codec has lost of this island's part.
+  std::optional<std::vector<Buffer>> residuals;
 
   // Empty if the update leaves the chunk alone.
   [[nodiscard]] Buffer of(const Chunk& chunk) const {

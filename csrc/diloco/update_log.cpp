@@ -16,6 +16,7 @@ size_t bytes_in(const Update& update) {
 }  // namespace
 
 void UpdateLog::append(Update update, size_t max_bytes) {
+  update.residuals.reset();
   updates_.push_back(std::move(update));
   size_t bytes = 0;
   for (const Update& logged : updates_) bytes += bytes_in(logged);

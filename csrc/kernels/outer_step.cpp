@@ -162,6 +162,12 @@ ZEROBAND_VECTORISED void outer_step(void* weights, DType dtype, float* anchor, f
   }
 }
 
+ZEROBAND_VECTORISED double sum_of_squares(std::span<const float> values) {
+  Squares lanes{};
+  add_squares(values.data(), values.size(), lanes);
+  return std::accumulate(lanes.begin(), lanes.end(), 0.0);
+}
+
 ZEROBAND_VECTORISED void widen(const void* in, DType dtype, std::span<float> out) {
   if (dtype == DType::bfloat16) {
     convert(static_cast<const BFloat16*>(in), out.data(), out.size());

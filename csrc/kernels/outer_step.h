@@ -22,6 +22,8 @@ double pseudo_gradient(const float* anchor, const void* weights, DType dtype, fl
 void outer_step(void* weights, DType dtype, float* anchor, float* momentum,
                 std::span<const float> update, OuterRates rates);
 
+double sum_of_squares(std::span<const float> values);
+
 void widen(const void* in, DType dtype, std::span<float> out);
 void narrow(std::span<const float> in, DType dtype, void* out);
 

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "diloco/plan.h"
+#include "diloco/tuned_plan.h"
 #include "membership/outliers.h"
 
 namespace zeroband {
@@ -30,20 +31,64 @@ Contributor contributor_of(const IslandRecord& voter, const Operation& operation
           .note = operation.note,
           .total = operation.total,
           .closing = operation.closing,
-          .pace = operation.pace};
+          .pace = operation.pace,
+          .own_steps = operation.own_steps,
+          .joined_at = operation.joined_at,
+          .syncs = operation.syncs};
+}
+
+double seconds_in(Time time) { return std::chrono::duration<double>(time).count(); }
+
+// Also notes in the outcome how late each voter came.
+RoundFacts facts_of(const Roster& roster, const Islands& voters, Outcome& outcome) {
+  RoundFacts facts;
+  // An island that comes with a download comes whenever that is done.
+  const auto keeps_time = [](const IslandRecord* voter) { return !voter->report().adopted; };
+  Time first = Time::max();
+  Time began = roster.attempt_since;
+  Time voted{};
+  for (const IslandRecord* voter : voters) {
+    facts.reports.push_back(&voter->report());
+    if (keeps_time(voter)) first = std::min(first, voter->operation_since);
+    began = std::max(began, voter->operation_since);
+    voted = std::max(voted, voter->voted_at);
+    if (voter->round_trips.empty()) continue;
+    facts.round_trip = std::max(facts.round_trip, seconds_in(std::ranges::min(voter->round_trips)));
+  }
+  facts.transfer = std::max(seconds_in(voted - began), 1e-3);
+  for (size_t i = 0; i < voters.size(); ++i) {
+    if (keeps_time(voters[i])) {
+      outcome.contributors[i].late = seconds_in(voters[i]->operation_since - first);
+    }
+  }
+  for (const IslandRecord& island : roster.islands) {
+    const bool fetches = island.report().operation && (island.view.behind || !keeps_time(&island));
+    facts.shared_links = facts.shared_links || fetches;
+    if (!island.view.taking_part) {
+      facts.away += island.excused_until ? 1 : 0;
+    } else if (!keeps_time(&island) && island.report().operation->own_steps > 0) {
+      facts.returned += 1;
+    }
+  }
+  return facts;
 }
 
 // Adds a round that moved the weights to the state.
-void count_round(const Islands& voters, Time length, StateVersion& state) {
+void count_round(const Islands& voters, Time length, Outcome& outcome) {
+  StateVersion& state = outcome.state;
+  const bool tuned = outcome.plan.has_value();
   std::vector<std::string> workers;
-  uint64_t most_steps = 0;
+  uint64_t step = state.step;
   uint64_t end = 0;
   for (const IslandRecord* voter : voters) {
     const Operation& operation = *voter->report().operation;
-    if (operation.closing == 1) end = std::max(end, operation.total);
+    if (operation.closing == 1 && (!tuned || outcome.complete))
+      end = std::max(end, operation.total);
     if (round_weight(*voter) == 0 || operation.steps == 0) continue;
     state.work += operation.steps;
-    most_steps = std::max(most_steps, operation.steps);
+    const uint64_t limit = waits_for_slower(outcome) ? operation.script_step() : UINT64_MAX;
+    step =
+        std::max(step, tuned ? std::min(operation.position, limit) : state.step + operation.steps);
     workers.push_back(voter->name());
   }
   state.round += 1;
@@ -51,7 +96,7 @@ void count_round(const Islands& voters, Time length, StateVersion& state) {
   state.settling -= std::min(state.settling, 1U);
   // Islands that have stood still for longer than the round timeout were not at work.
   state.island_ms += workers.size() * std::min(length, voters.front()->round_timeout()).count();
-  state.step += most_steps;
+  state.step = step;
   // A round without work leaves a final model final.
   if (end != 0 || !workers.empty()) state.end = end;
   if (workers.empty()) return;
@@ -93,10 +138,12 @@ Reason call_mismatch(const Islands& voters) {
           signature_of(voters.front()) + ", but " + (*other)->name() + " " + signature_of(*other)};
 }
 
-Outcome round_outcome(const Islands& voters, const StateVersion& before, Id ballot, Time length) {
+Outcome round_outcome(Roster& roster, Id ballot, Time now) {
+  const Islands voters = roster.participants();
+  const std::optional<Offer>& offer = voters.front()->offer;
   const bool revises = std::ranges::any_of(
       voters, [](const IslandRecord* voter) { return voter->report().operation->revises; });
-  Outcome outcome{.ballot = ballot, .state = before};
+  Outcome outcome{.ballot = ballot, .state = roster.state};
   for (const IslandRecord* voter : voters) {
     Contributor& added = outcome.contributors.emplace_back(
         contributor_of(*voter, *voter->report().operation, voter->report().vote));
@@ -109,13 +156,23 @@ Outcome round_outcome(const Islands& voters, const StateVersion& before, Id ball
     outcome.state.revision += 1;
     outcome.state.revising = true;
     // A thawed layer's first update may have one step behind it, so only the second is typical.
-    if (const auto& offer = voters.front()->offer)
-      outcome.state.settling = 2 * offer->policy.fragments;
+    if (offer) {
+      const Policy& policy = offer->policy;
+      outcome.state.settling =
+          2 * (policy.tuned ? roster.state.tuning.choice.rounds : policy.fragments);
+    }
     return outcome;
   }
-  count_round(voters, length, outcome.state);
-  if (const auto& offer = voters.front()->offer) {
-    outcome.state.plan = next_plan(offer->policy, outcome);
+  if (!offer || !offer->policy.tuned) {
+    count_round(voters, now - roster.state_since, outcome);
+    if (offer) outcome.state.plan = next_plan(offer->policy, outcome);
+    return outcome;
+  }
+  const RoundFacts facts = facts_of(roster, voters, outcome);
+  judge_round(offer->policy, facts, outcome);
+  if (!outcome.is_probe()) count_round(voters, now - roster.state_since, outcome);
+  if (std::string news = plan_next_round(*offer, facts, outcome); !news.empty()) {
+    roster.log(EventKind::tuned, std::move(news));
   }
   return outcome;
 }

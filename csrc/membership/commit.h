@@ -13,8 +13,8 @@ bool all_voted_on_concurrent_call(const Roster& roster, const View& view);
 
 // How the voters' calls disagree; empty if they do not, or if some are not in a call.
 Reason call_mismatch(const Islands& voters);
-// `length` is the time since the state was last changed.
-Outcome round_outcome(const Islands& voters, const StateVersion& before, Id ballot, Time length);
+// It logs a change of plan.
+Outcome round_outcome(Roster& roster, Id ballot, Time now);
 Outcome call_outcome(const Islands& voters, const StateVersion& state, Id ballot);
 Outcome concurrent_call_outcome(const Islands& voters, const StateVersion& state, Id ballot);
 

@@ -18,11 +18,6 @@ constexpr size_t kRememberedOutcomes = 32;
 // While any island waits, deadlines are looked at this often.
 constexpr Time kDeadlinePeriod{100};
 
-// The island's round timeout runs from the report that first has its round or call.
-bool begins_operation(const Report& before, const Report& after) {
-  return after.operation && (!before.operation || after.operation->kind != before.operation->kind);
-}
-
 std::vector<Phase> phases_of(const Roster& roster) {
   std::vector<Phase> phases;
   phases.reserve(roster.islands.size());
@@ -43,7 +38,7 @@ void Coordinator::on_report(Time now, ConnectionId connection, Report report) {
   island->heard = now;
   if (island->is_stale(report) || !plausible(report)) return;
   Report before = island->report();
-  if (begins_operation(before, report)) island->operation_since = now;
+  island->note_times(now, report);
   if (report.metrics.bytes_per_second != before.metrics.bytes_per_second) speeds_changed_ = true;
   island->progress.observe(now, before.metrics, report.metrics);
   island->set_report(std::move(report));
@@ -113,7 +108,9 @@ void Coordinator::reconcile(Time now) {
     assign_indices(roster_);
     decide_participation(roster_, now);
     log_.add(now, roster_.events);
+    const uint64_t attempt = publisher_.view().attempt;
     changed = publisher_.publish(roster_, info(), outbox_) || changed;
+    if (publisher_.view().attempt != attempt) roster_.attempt_since = now;
     // The call goes first: after the round's commit its ballot would be void.
     if (!commit_concurrent_call() && !commit_operation(now)) break;
   }
@@ -173,10 +170,11 @@ bool Coordinator::commit_operation(Time now) {
     roster_.redo = true;
     return true;
   }
-  if (is_round && !lagging_joiners(roster_, now).empty()) return false;
-  Outcome outcome =
-      is_round ? round_outcome(voters, roster_.state, view.ballot(), now - roster_.state_since)
-               : call_outcome(voters, roster_.state, view.ballot());
+  if (is_round && !(lagging_joiners(roster_, now).empty() && missed_islands(roster_).empty())) {
+    return false;
+  }
+  Outcome outcome = is_round ? round_outcome(roster_, view.ballot(), now)
+                             : call_outcome(voters, roster_.state, view.ballot());
   note_commit(roster_, now, is_round);
   roster_.state = outcome.state;
   publisher_.count_commit(outcome.state);
@@ -259,7 +257,9 @@ void Coordinator::ping(Time now) {
   }
   for (IslandRecord* island : due) {
     island->pinged = now;
-    outbox_.send(island->connection, Ping{outbox_.next_serial(), text, progress});
+    const uint64_t serial = outbox_.next_serial();
+    if (!island->timed_ping) island->timed_ping = {serial, now};
+    outbox_.send(island->connection, Ping{serial, text, progress});
   }
 }
 

@@ -1,6 +1,7 @@
 #include "membership/deadlines.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "membership/slow_links.h"
 
@@ -42,6 +43,9 @@ class Enforcer {
 
   Refusals run() {
     std::erase_if(roster_.too_slow, [&](const auto& each) { return each.second < now_; });
+    for (IslandRecord& island : roster_.islands) {
+      if (island.excused_until.value_or(now_) < now_) island.excused_until.reset();
+    }
     note_trailing();
     review_arrivals();
     review_transfer();
@@ -104,6 +108,31 @@ class Enforcer {
     return gained > 0 && 2 * gained * timeout < now_ - first->at;
   }
 
+  [[nodiscard]] bool is_tuned(const IslandRecord& island) const {
+    return roster_.state.plan.grace != 0 && island.offer;
+  }
+
+  // Not where a script waits for all of them: in sync(), at the end, or in a call of its own.
+  [[nodiscard]] bool may_go_on_without(const IslandRecord& island, const Islands& waiting) const {
+    const StateVersion& state = roster_.state;
+    if (!is_tuned(island) || state.revising) return false;
+    Time since = Time::max();
+    double pace = island.pace;
+    for (const IslandRecord* other : waiting) {
+      const Operation& operation = *other->report().operation;
+      const bool needs_all = operation.kind == OpKind::call && !operation.excuses;
+      if (operation.gathers() || operation.in_lockstep || operation.revises || needs_all) {
+        return false;
+      }
+      since = std::min(since, other->operation_since);
+      pace = std::max(pace, other->pace);
+    }
+    // An island can come only at the end of a step. One that is late again as soon as it has caught
+    // up gets twice the time, or its steps might never count.
+    const double grace = std::ldexp(state.plan.grace + (2 * pace), island.excuses);
+    return now_ - since > std::chrono::duration<double>(grace);
+  }
+
   void review_arrivals() {
     const Islands waiting = roster_.select(&IslandRecord::waits_for_others);
     if (waiting.empty()) return;
@@ -125,7 +154,17 @@ class Enforcer {
         drop(*island);
         roster_.log(EventKind::late,
                     island->name() + " is later than ZEROBAND_ROUND_TIMEOUT: going on without it");
-      } else if (!fetches && island->trails == true && longest_wait > roster_.last_transfer) {
+      } else if (!fetches && may_go_on_without(*island, waiting)) {
+        drop(*island);
+        island->trails = false;
+        island->excuses += 1;
+        if (!std::exchange(island->excused_until, now_ + timeout)) {
+          roster_.log(EventKind::late, island->name() +
+                                           " is late: going on without it. Its steps will count "
+                                           "in a later round");
+        }
+      } else if (!fetches && island->trails == true && longest_wait > roster_.last_transfer &&
+                 !is_tuned(*island)) {
         drop(*island);
         island->trails = false;
         roster_.log(EventKind::late,
@@ -240,6 +279,17 @@ Islands lagging_joiners(Roster& roster, Time now) {
   });
 }
 
+Islands missed_islands(Roster& roster) {
+  const bool gathers = roster.any([](const IslandRecord& island) {
+    return island.view.taking_part && island.pending(OpKind::round) &&
+           island.report().operation->gathers();
+  });
+  return roster.select([&](const IslandRecord& island) {
+    return gathers && island.excused_until && island.view.role == Role::joining &&
+           !(island.report().ready && island.report().fetched == roster.state.id);
+  });
+}
+
 void note_commit(Roster& roster, Time now, bool is_round) {
   const std::optional<Roster::Transfer> transfer = std::exchange(roster.transfer, std::nullopt);
   for (IslandRecord& island : roster.islands) island.left_out = false;
@@ -250,6 +300,10 @@ void note_commit(Roster& roster, Time now, bool is_round) {
     if (island.view.taking_part) {
       roster.too_slow.erase(island.name());
       if (island.report().operation->weight > 0) island.missed_rounds = 0;
+    }
+    if (island.view.taking_part && !island.report().adopted) {
+      island.excused_until.reset();
+      island.excuses = 0;
     }
     // One that was too slow must first follow a whole round with nobody waiting for it.
     island.caught_up = island.report().ready && island.report().fetched == roster.state.id &&

@@ -62,6 +62,7 @@ void IslandProtocol::on_done(const Vote& vote) {
     advance();
   } else {
     report_.vote = vote;
+    may_keep_steps_ = may_keep_steps_ && (report_.adopted || running_.weight == 0);
     if (report_.operation->kind == OpKind::round) report_.metrics.norm = vote.norm;
   }
 }
@@ -192,6 +193,7 @@ void IslandProtocol::on_ping(const Ping& ping) {
 void IslandProtocol::on_discard(const Discard& discard) {
   report_.seen = discard.serial;
   report_.state.id = 0;
+  may_keep_steps_ = false;
   note_state(report_.state);
   report_.vote.reset();
 }
@@ -285,6 +287,8 @@ void IslandProtocol::take_next_operation() {
   }
   if (next.operation.kind != OpKind::call) missed_calls_ = 0;
   submitted_as_round_ = next.operation.kind == OpKind::round;
+  may_keep_steps_ = submitted_as_round_ && offer_ && offer_->policy.tuned &&
+                    !report_.state.tuning.pinned && report_.state.id != 0;
   operations_taken_ += 1;
   report_.wants_in = true;
   report_.operation = std::move(next.operation);
@@ -317,6 +321,7 @@ void IslandProtocol::advance_operation() {
   // The view may be older than this island's offer of the revised state, which must not be undone.
   if (!in_step && view_->state.revising) return;
   if ((!in_step && !catch_up(*own)) || own->role != Role::active) return;
+  const bool replanned = is_for_another_plan();
   report_.state = view_->state;
   report_.heard = {};
   report_.live = report_.index_firm = true;
@@ -325,13 +330,24 @@ void IslandProtocol::advance_operation() {
   // no next round to wait for.
   const bool is_final =
       report_.adopted && operation.total != 0 && report_.state.end == operation.total;
-  if (is_final || (operation.kind == OpKind::join && (!report_.adopted || own->founder))) {
+  if (is_final || replanned ||
+      (operation.kind == OpKind::join && (!report_.adopted || own->founder))) {
     finish({.state = report_.state});
     return;
   }
   // A newcomer goes through the next round with no steps, and is in step with the run from there.
   if (std::exchange(operation.kind, OpKind::round) == OpKind::join) operation.revises = false;
   if (own->taking_part) start(own->scale, false);
+}
+
+// A checkpoint has the state of a tuned run but not its plan, so a new coordinator may choose this
+// island's own state with another plan. The round that it has staged must then be begun afresh.
+bool IslandProtocol::is_for_another_plan() const {
+  const auto values_of = [](const RoundPlan& plan) {
+    return std::tuple(plan.fragment, plan.span, plan.probe);
+  };
+  return submitted_as_round_ && !report_.adopted && offer_->policy.tuned &&
+         values_of(report_.state.plan) != values_of(view_->state.plan);
 }
 
 // True once the island has adopted the run's state.
@@ -342,7 +358,12 @@ bool IslandProtocol::catch_up(const IslandView& own) {
   const bool retiled = fetch_layouts_ != view_->layout_ids && report_.fetched != view_->state.id;
   if (fetch_.target != view_->state.id || retiled) {
     fetch_layouts_ = view_->layout_ids;
-    fetch_ = {fetch_.serial + 1, view_->state.id, view_->state.round, report_.state.id};
+    fetch_ = {fetch_.serial + 1,
+              view_->state.id,
+              view_->state.round,
+              report_.state.id,
+              view_->state.plan.codec_down,
+              offer_->policy.tuned ? view_->state.tuning.choice.rounds : offer_->policy.fragments};
     drop_tries();
     report_.fetched = 0;
     directives_.emplace_back(fetch_);
@@ -350,6 +371,7 @@ bool IslandProtocol::catch_up(const IslandView& own) {
   if (report_.fetched != view_->state.id || own.role != Role::active) return false;
   directives_.emplace_back(Adopt{view_->state});
   report_.adopted = true;
+  may_keep_steps_ = may_keep_steps_ && view_->state.epoch == report_.state.epoch;
   forget_download();
   report_.operation->weight = report_.operation->steps = 0;
   return true;
@@ -376,6 +398,7 @@ void IslandProtocol::start(double scale, bool alone) {
 }
 
 void IslandProtocol::finish(Outcome outcome) {
+  outcome.keeps_steps = report_.adopted && may_keep_steps_;
   const uint32_t made = std::exchange(report_.calls_beside, 0);
   if (report_.operation->kind != OpKind::call) {
     missed_calls_ = outcome.calls_beside - std::min(outcome.calls_beside, made);

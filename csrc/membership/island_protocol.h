@@ -85,6 +85,7 @@ class IslandProtocol {
   void note_state(const StateVersion& state);
   [[nodiscard]] uint64_t missed_end() const;
   [[nodiscard]] bool may_skip_round() const;
+  [[nodiscard]] bool is_for_another_plan() const;
   [[nodiscard]] const IslandView* own_view() const;  // Null while it is not connected.
 
   Profile profile_;
@@ -110,6 +111,8 @@ class IslandProtocol {
 
   // Of the pending operation.
   bool submitted_as_round_ = false;  // A join, too, is reported as a round once it is in one.
+  // The run's later states have none of its steps, and the state that they began from is sound.
+  bool may_keep_steps_ = false;
   Start running_;
   Id last_ballot_ = 0;
   Id call_ballot_ = 0;  // Of the try at the concurrent call.

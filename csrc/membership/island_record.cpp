@@ -1,5 +1,7 @@
 #include "membership/island_record.h"
 
+#include <utility>
+
 #include "base/text.h"
 
 namespace zeroband {
@@ -27,6 +29,17 @@ void IslandRecord::set_report(Report report) {
   report_.state.model = model;
   if (!offer) report_.state = {};
   view.accepts = report_.accepts;
+}
+
+void IslandRecord::note_times(Time now, const Report& report) {
+  constexpr size_t kRoundTrips = 16;
+  // The island's round timeout runs from the report that first has its round or call.
+  if (report.operation && !pending(report.operation->kind)) operation_since = now;
+  if (report.vote && report.vote != report_.vote) voted_at = now;
+  if (report.operation && report.operation->pace > 0) pace = report.operation->pace;
+  if (!timed_ping || report.seen < timed_ping->first) return;
+  round_trips.push_back(now - std::exchange(timed_ping, std::nullopt)->second);
+  if (round_trips.size() > kRoundTrips) round_trips.pop_front();
 }
 
 void IslandRecord::apply(const PhaseEvent& event) {

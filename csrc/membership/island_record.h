@@ -1,6 +1,7 @@
 // What a coordinator knows of one island.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 
@@ -19,6 +20,8 @@ class IslandRecord {
   void set_offer(Offer offered, uint64_t serial);
   void set_report(Report report);
   void apply(const PhaseEvent& event);
+  // Before set_report().
+  void note_times(Time now, const Report& report);
 
   // The holders may go before the island can say that it has heard of this state.
   void on_view_sent(const StateVersion& state);
@@ -72,6 +75,10 @@ class IslandRecord {
   uint32_t missed_rounds = 0;  // For being late, since its steps were last in one.
   // Once it trains without having been in a round: whether it began well after the others.
   std::optional<bool> trails;
+  // Set from when a round goes on without it until its steps are in one again, or this time.
+  std::optional<Time> excused_until;
+  int excuses = 0;         // Since then.
+  double pace = 0;         // In its latest round.
   Time slow_path_until{};  // Until then it sums nothing, so that a slow path to it is not used.
   std::shared_ptr<const Layouts> download_layouts;  // The view keeps them while it downloads.
 
@@ -80,6 +87,9 @@ class IslandRecord {
   Time heard{};
   Time pinged{};
   Time operation_since{};
+  Time voted_at{};
+  std::optional<std::pair<uint64_t, Time>> timed_ping;  // The serial of one, and when it was sent.
+  std::deque<Time> round_trips;                         // The latest few.
   Progress progress;
   std::vector<Id> layouts_sent;
   bool has_view = false;

@@ -16,7 +16,8 @@ constexpr double kOverPeakInPair = 10;
 constexpr double kOverPeak = 2;
 
 double norm_per_step(const IslandRecord* voter) {
-  return voter->report().vote->norm / static_cast<double>(round_weight(*voter));
+  const uint64_t steps = std::max(round_weight(*voter), voter->report().operation->undiscounted);
+  return voter->report().vote->norm / static_cast<double>(steps);
 }
 
 double largest_normal(double usual, size_t counted, const StateVersion& state) {
@@ -43,6 +44,12 @@ bool clip(Islands counted, Roster& roster) {
   bool changed = false;
   for (IslandRecord* voter : counted) {
     if (voter->view.scale != 1 || norm_per_step(voter) <= largest) continue;
+    // A few steps go further, for each, than many do, and a tuned run's islands differ widely.
+    const bool tuned = voter->offer && voter->offer->policy.tuned;
+    if (tuned && witnessed &&
+        voter->report().vote->norm <= kOverPeak * witness->report().vote->norm) {
+      continue;
+    }
     const double ratio = norm_per_step(voter) / usual;
     voter->view.scale = 1 / ratio;
     changed = true;

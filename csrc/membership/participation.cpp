@@ -70,7 +70,8 @@ Reviews review_islands(const Roster& roster, Time now) {
                         .pauses_run = island.pauses_run(),
                         .run_busy = busy,
                         .run_donates = donates,
-                        .layout_in_use = state.id == 0 || layouts.contains(island.layout)};
+                        .layout_in_use = state.id == 0 || layouts.contains(island.layout),
+                        .excused = island.excused_until.has_value()};
   }
   return reviews;
 }
@@ -124,7 +125,8 @@ void update_phases(Roster& roster, Time now) {
     const Report& report = island->report();
     const bool keeps_seniority = before == Phase::returning && report.seniority != 0;
     island->view.seniority = keeps_seniority ? report.seniority : ++seniority;
-    if (!report.active) roster.log(EventKind::joined, island->name() + " joined");
+    if (!report.active && !island->excused_until)
+      roster.log(EventKind::joined, island->name() + " joined");
   }
 }
 

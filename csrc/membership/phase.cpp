@@ -7,7 +7,9 @@ Role role_after(Phase phase, const Review& facts) {
   if (!facts.eligible) return Role::idle;
   if (is_active(phase) && (facts.holds || is_entering(phase))) return Role::active;
   if (phase == Phase::returning && facts.holds) return Role::active;
-  if (!facts.joins && !facts.in_round && !(facts.calls && facts.holds)) return Role::idle;
+  if (!facts.joins && !facts.in_round && !(facts.calls && facts.holds)) {
+    return facts.excused ? Role::joining : Role::idle;
+  }
   // Its steps since the last round still count, which is worth restarting an operation for.
   if (facts.holds && facts.in_step && !facts.joins) return Role::active;
   if (!facts.layout_in_use && (facts.run_busy || facts.run_donates)) return Role::idle;

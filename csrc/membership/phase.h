@@ -15,6 +15,7 @@ enum class Phase : uint8_t {
   returning,  // It was active under its last coordinator, or is one of those that start the run.
 
   // Role::joining. It fetches the state while the run goes on.
+  // So is an excused island, for which the others thus keep their links and their updates.
   syncing,  // It may enter once it lacks at most one round's update.
 
   // Role::active. The next operation waits for the island.
@@ -45,7 +46,7 @@ struct OperationEnded {};
 //   it is not eligible                                      idle
 //   it is active, and holds the state or is entering        active
 //   it is returning and holds the state                     active
-//   it has no operation, or a call and not the state        idle
+//   it has no operation, or a call and not the state        idle; joining if it is excused
 //   it is in step, and in a round or a call                 active
 //   its layout is new, and the run is busy or a download    idle
 //     is under way
@@ -70,6 +71,7 @@ struct Review {
   bool run_donates = false;    // Another island's download is under way.
   bool layout_in_use = false;  // A new layout would change the tiling under either.
   bool cut_off = false;        // With it, no active island would have a link to all the others.
+  bool excused = false;        // Rounds go on without it, and its steps are to count later.
 };
 
 using PhaseEvent = std::variant<RunStarted, Overdue, StateReplaced, OperationEnded, Review>;

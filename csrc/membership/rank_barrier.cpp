@@ -44,6 +44,7 @@ Operation merge(const std::vector<Operation>& operations) {
     if (merged.kind == OpKind::call) merged.weight += operations[rank].weight;
     notes.emplace_back(operations[rank].note);
     merged.revises = merged.revises || operations[rank].revises;
+    merged.in_lockstep = merged.in_lockstep || operations[rank].in_lockstep;
   }
   merged.note = merge_notes(notes);
   if (merged.revises) merged.weight = merged.steps = 0;  // The round will move nothing.
@@ -101,6 +102,7 @@ void RankBarrier::on_message(Time now, uint32_t rank, RankMessage message) {
                      merge_checksums(checksum.state);
                    }
                  },
+                 [&](const Landing& landing) { directives_.emplace_back(landing); },
                  [&](Terminating /*news*/) {
                    if (!terminated_at_) wait_.second = now;
                    terminated_at_ = now;
@@ -146,6 +148,7 @@ void RankBarrier::merge_operations(Time now) {
     rank.operations.pop_front();
     if (rank.operations.empty()) with_operations_ -= 1;
   }
+  syncs_ = operations.front().syncs ? syncs_ + 1 : 0;
   update(now, [&](IslandProtocol& island) {
     const Reason error = disagreement(operations);
     error ? island.submit_failure(error) : island.submit(merge(operations));
@@ -162,6 +165,7 @@ void RankBarrier::merge_votes(Time now, Id ballot) {
     vote.finite = vote.finite && done->finite;
     vote.damaged = vote.damaged || done->altered;
     squares += done->squares;
+    vote.sums += done->sums;
     imbalance += done->imbalance;
   }
   if (imbalance != 0) {  // The digest may be that of the sound replicas, or of the others.
@@ -259,7 +263,8 @@ void RankBarrier::heed_sigterm(Time now) {
   if (!terminated_at_) return;
   const IslandProtocol& own = election_.island();
   const bool over = now - *terminated_at_ > kTimeToExit;
-  if (!own.has_operation() || wait_.first != own.operations_taken()) {
+  // The rounds of a sync() that waits for a slower island are one wait.
+  if (syncs_ <= 1 && (!own.has_operation() || wait_.first != own.operations_taken())) {
     wait_ = {own.operations_taken(), now};
   }
   const bool withdraws = !over && (withdrawn_ || now - wait_.second >= kLastWait);

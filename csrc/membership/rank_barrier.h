@@ -70,6 +70,7 @@ class RankBarrier {
   std::string stuck_on_;
   std::optional<Time> terminated_at_;
   std::pair<uint64_t, Time> wait_;  // Since SIGTERM: which operation is pending, and since when.
+  uint64_t syncs_ = 0;              // The latest operations that are rounds of a tuned sync().
   bool withdrawn_ = false;
   std::vector<Directive> directives_;
 };

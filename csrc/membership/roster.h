@@ -34,6 +34,7 @@ struct Roster {
 
   // For deadlines.h.
   Time state_since{};
+  Time attempt_since{};
   std::optional<Transfer> transfer;
   Time last_transfer{};  // How long that of the last round took.
   // Islands whose links have stalled the run, by name, and until when that is remembered.

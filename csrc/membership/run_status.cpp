@@ -7,6 +7,7 @@ constexpr size_t kRememberedEvents = 32;
 
 const char* activity_of(const IslandRecord& island, Time now) {
   if (now - island.heard > island.heartbeat_timeout() / 2) return "silent";
+  if (island.excused_until && !island.active() && !island.report().operation) return "late";
   if (island.view.behind) return "fetching state";
   if (island.view.blocked) return "waiting";
   if (island.report().operation) return island.pending(OpKind::call) ? "in a call" : "in a round";

@@ -13,7 +13,7 @@ auto shape_of(const View& view) {
       participants.emplace_back(island.id, island.index, island.layout, island.share, island.scale);
     }
   }
-  return std::tuple(participants, view.layout_ids, view.state.id);
+  return std::tuple(participants, view.layout_ids, view.state.id, view.state.plan);
 }
 
 // The final model's state is remembered until a state that is not final outranks it.

@@ -87,7 +87,8 @@ std::string whom_awaited(Roster& roster, Time now) {
   const Islands moving = roster.select(
       [](const IslandRecord& island) { return island.view.taking_part && !island.report().vote; });
   if (moving.empty()) {
-    const Islands lagging = lagging_joiners(roster, now);
+    const Islands missed = missed_islands(roster);
+    const Islands lagging = missed.empty() ? lagging_joiners(roster, now) : missed;
     return lagging.empty() ? "" : names_of(lagging) + " to catch up";
   }
   const bool one_link = roster.transfer && !roster.transfer->suspect.empty();

@@ -31,8 +31,11 @@ struct Fetch {
   Id target = 0;
   uint64_t round = 0;
   Id base = 0;  // The island's own state, if it can be trusted as a starting point.
+  // Of the updates that the run makes meanwhile.
+  CodecId codec = CodecId::fp32;
+  uint32_t rounds_per_period = 1;
 };
-ZEROBAND_RECORD(Fetch, serial, target, round, base)
+ZEROBAND_RECORD(Fetch, serial, target, round, base, codec, rounds_per_period)
 
 // Take the downloaded state in place of the island's own.
 struct Adopt {
@@ -67,7 +70,17 @@ struct Checksum {
 };
 ZEROBAND_RECORD(Checksum, state, sum)
 
-using Directive = std::variant<View, Start, Fetch, Adopt, Finish, Halt, Notice, Event, Checksum>;
+// From rank 0, to all. Ranks ask after each step whether to land a round that has no fixed overlap,
+// and number their questions alike.
+struct Landing {
+  uint64_t answered = 0;  // The latest question that has an answer,
+  uint64_t lands_at = 0;  // and the latest whose answer is yes.
+};
+ZEROBAND_RECORD(Landing, answered, lands_at)
+
+using Directive =
+    std::variant<View, Start, Fetch, Adopt, Finish, Halt, Notice, Event, Checksum, Landing>;
+ZEROBAND_TAG(Landing, "landing")
 ZEROBAND_TAG(Checksum, "checksum")
 ZEROBAND_TAG(Start, "start")
 ZEROBAND_TAG(Fetch, "fetch")
@@ -84,8 +97,9 @@ struct Done {
   bool finite = true;
   bool altered = false;  // Its state is not what it last sealed.
   Id imbalance = 0;      // The ranks' add up to 0 if all replicas are equal.
+  Sums sums;
 };
-ZEROBAND_RECORD(Done, ballot, digest, squares, finite, altered, imbalance)
+ZEROBAND_RECORD(Done, ballot, digest, squares, finite, altered, imbalance, sums)
 
 // A connection that the ballot's all-reduce uses has broken.
 struct Failed {
@@ -125,7 +139,7 @@ struct Terminating {};
 BOOST_DESCRIBE_STRUCT(Terminating, (), ())
 
 using RankMessage =
-    std::variant<Operation, Done, Failed, Fetched, Heartbeat, Checksum, Terminating>;
+    std::variant<Operation, Done, Failed, Fetched, Heartbeat, Checksum, Terminating, Landing>;
 ZEROBAND_TAG(Terminating, "terminating")
 ZEROBAND_TAG(Operation, "operation")
 ZEROBAND_TAG(Done, "done")

@@ -9,7 +9,8 @@
 namespace zeroband {
 
 BOOST_DEFINE_ENUM_CLASS(EventKind, other, started, joined, left, lost, late, refused,
-                        state_replaced, state_lost, state_repaired, non_finite, clipped, slow_link)
+                        state_replaced, state_lost, state_repaired, non_finite, clipped, slow_link,
+                        tuned)
 BOOST_DEFINE_ENUM_CLASS(Severity, info, warning)
 
 struct Event {
@@ -20,11 +21,12 @@ struct Event {
 ZEROBAND_RECORD(Event, kind, severity, text)
 ZEROBAND_TAG(Event, "event")
 
-// Islands coming and going are routine. Everything else needs the user's attention.
+// Islands coming and going, and changes of plan, are routine. Everything else needs the user's
+// attention.
 inline Event event_of(EventKind kind, std::string text) {
   const bool routine = kind == EventKind::started || kind == EventKind::joined ||
                        kind == EventKind::left || kind == EventKind::lost ||
-                       kind == EventKind::late;
+                       kind == EventKind::late || kind == EventKind::tuned;
   return {kind, routine ? Severity::info : Severity::warning, std::move(text)};
 }
 

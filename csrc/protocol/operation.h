@@ -33,12 +33,44 @@ struct Operation {
   uint64_t total = 0;  // The step at which this island's training ends; 0 if unknown.
   // Rounds to the final model, this one included; 0 until `total` is reached.
   uint32_t closing = 0;
-  double pace = 0;      // Seconds a step; 0 if it is not measured.
-  bool yields = false;  // A call of zeroband's own, which lets the script's calls go first.
+  double pace = 0;       // Seconds a step; 0 if it is not measured.
+  bool yields = false;   // A call of zeroband's own, which lets the script's calls go first.
+  bool excuses = false;  // Such a call that, in a tuned run, may go on without a late island.
+
+  // Of a round in a tuned run.
+  uint64_t undiscounted = 0;  // The steps behind it, if `weight` is less because they are stale.
+  uint64_t position = 0;      // The step of the run that the island has reached.
+  uint64_t own_steps = 0;     // The steps that its script has taken,
+  uint64_t joined_at = 0;     // and those of the run before that.
+  double host_seconds = 0;    // What its previous round took from the training thread.
+  bool syncs = false;         // The script waits in sync().
+  bool in_lockstep = false;   // The script makes calls, so all islands must take the same steps.
+
+  // Where the script would be, had it been in the run from its start.
+  [[nodiscard]] uint64_t script_step() const { return joined_at + own_steps; }
+  // The script stands still until all islands have the same weights.
+  [[nodiscard]] bool gathers() const { return syncs || closing > 0; }
   bool operator==(const Operation&) const = default;
 };
 ZEROBAND_RECORD(Operation, kind, signature, weight, steps, note, revises, total, closing, pace,
-                yields)
+                yields, excuses, undiscounted, position, own_steps, joined_at, host_seconds, syncs,
+                in_lockstep)
+
+// What the tuner needs to know of an all-reduce. Those of an island's ranks add up.
+struct Sums {
+  uint64_t values = 0;
+  double mean_squares = 0;   // Of the means that it has worked out, before they were encoded.
+  double codec_squares = 0;  // What the codec has added to the squares of its contribution.
+
+  Sums& operator+=(const Sums& other) {
+    values += other.values;
+    mean_squares += other.mean_squares;
+    codec_squares += other.codec_squares;
+    return *this;
+  }
+  bool operator==(const Sums&) const = default;
+};
+ZEROBAND_RECORD(Sums, values, mean_squares, codec_squares)
 
 // Every rank of the island holds the whole result of this ballot.
 struct Vote {
@@ -47,11 +79,12 @@ struct Vote {
   double norm = 0;
   bool finite = true;
   bool damaged = false;  // Its state has changed since it was sealed, or its replicas differ.
+  Sums sums;
   bool operator==(const Vote&) const = default;
 };
-ZEROBAND_RECORD(Vote, ballot, digest, norm, finite, damaged)
+ZEROBAND_RECORD(Vote, ballot, digest, norm, finite, damaged, sums)
 
-// One island's part in a commit. The last four fields are its operation's.
+// One island's part in a commit. From `note` to `syncs` it is as in its operation.
 struct Contributor {
   Id id = 0;
   std::string name;
@@ -63,8 +96,13 @@ struct Contributor {
   uint64_t total = 0;
   uint32_t closing = 0;
   double pace = 0;
+  uint64_t own_steps = 0;
+  uint64_t joined_at = 0;
+  bool syncs = false;
+  double late = 0;  // Seconds by which it came to the round after the first.
 };
-ZEROBAND_RECORD(Contributor, id, name, ranks, weight, scale, norm, note, total, closing, pace)
+ZEROBAND_RECORD(Contributor, id, name, ranks, weight, scale, norm, note, total, closing, pace,
+                own_steps, joined_at, syncs, late)
 
 struct Outcome {
   uint64_t serial = 0;
@@ -74,15 +112,22 @@ struct Outcome {
   std::vector<Contributor> contributors;  // Longest-serving first.
   std::optional<Model> model;  // If set, the operation did not run: the run has this other model.
   uint32_t calls_beside = 0;   // The most that any contributor has made beside this round.
+  // In a tuned run: the plan that the round followed, with the rates of its outer step.
+  std::optional<RoundPlan> plan;
+  bool complete = false;  // In a tuned run: no island has steps that a sync() or the end waits for.
+  // Set by an island that has taken the run's state: its steps since its last round still count.
+  bool keeps_steps = false;
 
   [[nodiscard]] const Contributor* find(Id island) const {
     const auto found = std::ranges::find(contributors, island, &Contributor::id);
     return found == contributors.end() ? nullptr : &*found;
   }
+  [[nodiscard]] bool is_probe() const { return plan && plan->probe != 0; }
   [[nodiscard]] bool has_weight() const {
     return std::ranges::any_of(contributors, &Contributor::weight);
   }
 };
-ZEROBAND_RECORD(Outcome, serial, ballot, error, state, contributors, model, calls_beside)
+ZEROBAND_RECORD(Outcome, serial, ballot, error, state, contributors, model, calls_beside, plan,
+                complete, keeps_steps)
 
 }  // namespace zeroband

@@ -4,6 +4,7 @@
 #include <boost/json/serialize.hpp>
 
 #include "diloco/schedule.h"
+#include "diloco/tuner.h"
 #include "protocol/record_json.h"
 #include "runtime/session_config.h"
 #include "runtime/status_cell.h"
@@ -26,6 +27,7 @@ T from_json(std::string_view text) {
   return value;
 }
 
+template std::string to_json(const Choice&);
 template std::string to_json(const Outcome&);
 template std::string to_json(const RunStatus&);
 template std::string to_json(const SavedSchedule&);
@@ -33,6 +35,7 @@ template std::string to_json(const Status&);
 template std::string to_json(const View&);
 template std::string to_json(const std::vector<Event>&);
 template std::string to_json(const std::vector<IslandView>&);
+template Measured from_json(std::string_view);
 template Offer from_json(std::string_view);
 template Policy from_json(std::string_view);
 template SavedSchedule from_json(std::string_view);

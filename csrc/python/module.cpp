@@ -9,6 +9,7 @@
 #include "diloco/gradient_mean.h"
 #include "diloco/gradient_schedule.h"
 #include "diloco/outer_optimizer.h"
+#include "diloco/tuner.h"
 #include "python/json.h"
 #include "python/layout.h"
 #include "runtime/session.h"
@@ -136,6 +137,9 @@ void bind_state(py::module_& module) {
       }))
       .def("seal", &OuterOptimizer::seal, Unlocked())
       .def("seals", &OuterOptimizer::seals, Unlocked())
+      .def("room_for_residual", &OuterOptimizer::room_for_residual)
+      .def("use_residual", &OuterOptimizer::use_residual)
+      .def("has_residual", &OuterOptimizer::has_residual)
       .def("anchor", &OuterOptimizer::anchor)
       .def("momentum", &OuterOptimizer::momentum);
   py::class_<GradientMean, Mode, std::shared_ptr<GradientMean>>(module, "GradientMean")
@@ -195,12 +199,15 @@ void bind_schedule_records(py::module_& module) {
       .value("begin_overlapped", StepAction::begin_overlapped)
       .value("begin_closing", StepAction::begin_closing)
       .value("begin_again", StepAction::begin_again)
+      .value("begin_sync", StepAction::begin_sync)
+      .value("begin_probe", StepAction::begin_probe)
       .value("finish", StepAction::finish);
   py::enum_<Effect>(module, "Effect")
       .value("none", Effect::none)
       .value("apply", Effect::apply)
       .value("adopt", Effect::adopt)
       .value("merge", Effect::merge)
+      .value("rebase", Effect::rebase)
       .value("discard", Effect::discard)
       .value("resend", Effect::resend)
       .value("conform", Effect::conform);
@@ -221,11 +228,30 @@ void bind_schedule_records(py::module_& module) {
       .def_readonly("end", &StateVersion::end);
 }
 
+// The choice that a run would come to, and what a round of its starting plan would take.
+void bind_tuner(py::module_& module) {
+  module.def("advise", [](const std::string& given, const std::string& found) {
+    const auto policy = from_json<Policy>(given);
+    const auto measured = from_json<Measured>(found);
+    const Choice start = starting_choice(policy);
+    const double seconds = round_seconds(start, measured);
+    const bool stays = seconds <= tolerated_wait(static_cast<double>(start.period) * measured.pace);
+    return std::pair(to_json(stays ? start : choose(policy, measured, std::nullopt)), seconds);
+  });
+}
+
 void bind_schedules(py::module_& module) {
   py::class_<Schedule>(module, "Schedule")
       .def_readonly_static("MAX_BAD_ROUNDS", &Schedule::kMaxBadRounds)
       .def_property_readonly("version", &Schedule::version, py::return_value_policy::copy)
-      .def_property_readonly("fragment", [](Schedule& s) { return s.version().plan.fragment; })
+      .def_property_readonly("fragments",
+                             [](Schedule& schedule) {
+                               const RoundPlan& plan = schedule.version().plan;
+                               return std::pair(plan.fragment, plan.fragment + plan.span);
+                             })
+      .def_property_readonly("pinned", [](Schedule& s) { return s.version().tuning.pinned; })
+      .def_property_readonly("own_pace",
+                             [](Schedule& s) { return s.version().tuning.choice.own_pace; })
       .def_property_readonly("steps", [](Schedule& s) { return s.counts().steps; })
       .def_property_readonly("round_at", [](Schedule& s) { return s.counts().round_at; })
       .def_property_readonly("in_flight", &Schedule::in_flight)
@@ -267,6 +293,12 @@ void bind_schedules(py::module_& module) {
   py::class_<DiLoCoSchedule, Schedule>(module, "DiLoCoSchedule")
       .def(py::init(&schedule_for<DiLoCoSchedule>))
       .def("count_steps", &DiLoCoSchedule::count_steps)
+      .def("count_host", &DiLoCoSchedule::count_host)
+      .def("keep_in_lockstep", &DiLoCoSchedule::keep_in_lockstep)
+      .def("sync", &DiLoCoSchedule::sync)
+      .def_property_readonly("is_last_of_sync", &DiLoCoSchedule::is_last_of_sync)
+      .def_property_readonly("awaits_arrival", &DiLoCoSchedule::awaits_arrival)
+      .def("note_arrival", &DiLoCoSchedule::note_arrival)
       .def("close", &DiLoCoSchedule::close)
       .def("next", &DiLoCoSchedule::next)
       .def_property_readonly("writes_after_this_step", &DiLoCoSchedule::writes_after_this_step)
@@ -300,6 +332,14 @@ void bind_session(py::module_& module) {
       .def("attach", &Session::attach, Unlocked())
       .def("add_to_checksum",
            [](Session& session, Id state, Id part) { session.add_to_checksum({state, part}); })
+      .def("announce_landing", [](Session& session, uint64_t answered,
+                                  uint64_t lands_at) { session.announce({answered, lands_at}); })
+      .def(
+          "wait_for_landing",
+          [](Session& session, uint64_t question, double seconds) {
+            return session.status().wait_for_landing(question, from_seconds(seconds));
+          },
+          Unlocked())
       .def("submit",
            [](Session& session, Operation operation, std::string note, const Arrays& given,
               Id digest, bool held) {
@@ -325,11 +365,12 @@ void bind_session(py::module_& module) {
           },
           Unlocked())
       .def("sum_doubles",
-           [](Session& session, std::string purpose, Buffer data) {
+           [](Session& session, std::string purpose, Buffer data, bool excuses) {
              return session.submit(request_for({.kind = CallKind::all_reduce,
                                                 .data = std::move(data),
                                                 .dtype = DType::float64,
-                                                .purpose = std::move(purpose)}));
+                                                .purpose = std::move(purpose),
+                                                .excuses = excuses}));
            })
       .def("sum_bytes",
            [](Session& session, size_t count) {
@@ -387,6 +428,7 @@ PYBIND11_MODULE(_core, module) {
   python::bind_state(module);
   python::bind_signals(module);
   python::bind_schedule_records(module);
+  python::bind_tuner(module);
   python::bind_schedules(module);
   python::bind_session(module);
 }

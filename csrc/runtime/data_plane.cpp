@@ -15,7 +15,8 @@ Request request_for(Call call) {
   Operation operation{.kind = OpKind::call,
                       .signature = call.signature(),
                       .weight = call.contributes() ? 1U : 0U,
-                      .yields = !call.purpose.empty()};
+                      .yields = !call.purpose.empty(),
+                      .excuses = call.excuses};
   return {.operation = std::move(operation), .call = std::move(call)};
 }
 
@@ -95,6 +96,7 @@ void DataPlane::on_directive(Directive directive) {
                  [&](const Checksum& total) {
                    status_.post([&](Status& status) { status.checksum = total; });
                  },
+                 [&](const Landing& landing) { status_.post_landing(landing); },
                  [&](const Notice& notice) {
                    status_.post([&](Status& status) {
                      (notice.within_island ? status.waiting_within_island : status.waiting) =

@@ -42,6 +42,7 @@ class DataPlane {
   void set_metrics(const Metrics& metrics) { monitor_.set_metrics(metrics); }
   // Once every rank has given its part for one state, the sum appears in the status of each.
   void add_to_checksum(const Checksum& part) { tell_rank_zero_(part); }
+  void announce(const Landing& landing) { tell_rank_zero_(landing); }
 
   // An exception from either of these, or from the executor's tasks, must halt the island.
   void on_directive(Directive directive);

@@ -289,6 +289,12 @@ void Session::add_to_checksum(Checksum part) {
   });
 }
 
+void Session::announce(Landing landing) {
+  with_threads([&](Threads& threads) {
+    threads.on_data_plane([landing](DataPlane& data_plane) { data_plane.announce(landing); });
+  });
+}
+
 std::vector<IslandRanks> Session::islands() const {
   const std::shared_ptr<const View> view = status_.view();
   std::vector<IslandRanks> present;

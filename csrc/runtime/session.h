@@ -37,6 +37,8 @@ class Session final : public CallSession {
   void provide_snapshot(std::shared_ptr<Work> work, Buffer snapshot);
   void set_metrics(Metrics metrics);
   void add_to_checksum(Checksum part);
+  // On rank 0. It appears in the status of every rank.
+  void announce(Landing landing);
 
   StatusCell& status() { return status_; }
   [[nodiscard]] const SessionConfig& config() const { return config_; }

@@ -66,6 +66,18 @@ class StatusCell {
     return events;
   }
 
+  void post_landing(Landing landing) {
+    post([&](Status& /*status*/) { landing_ = landing; });
+  }
+
+  // Rank 0's answer to that question; yes after a failure, which the landing then reports.
+  std::optional<bool> wait_for_landing(uint64_t question, Time timeout) const {
+    std::unique_lock lock(mutex_);
+    const auto known = [&] { return status_.failure || landing_.answered >= question; };
+    if (!changed_.wait_for(lock, timeout, known)) return std::nullopt;
+    return landing_.answered < question || landing_.lands_at == question;
+  }
+
   // True once there is a view (of a started run, if asked for), or a failure.
   bool wait_for_view(bool started, Time timeout) const {
     std::unique_lock lock(mutex_);
@@ -80,6 +92,7 @@ class StatusCell {
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   Status status_;
+  Landing landing_;
   std::shared_ptr<const View> view_ = std::make_shared<View>();
   std::deque<Event> events_;
 };

@@ -33,9 +33,16 @@ Download::Download(Transport& transport, BufferPool& pool, std::shared_ptr<const
   for (const Chunk& chunk : tiling_->chunks()) {
     if (into_.keeps(*tiling_, chunk)) kept_.push_back(entries_.size());
     entries_.push_back({.supplier = origins_.supplier(chunk), .version = base});
-    if (is_remote(entries_.back())) round_bytes_ += into_.bytes_per_round(chunk);
   }
   unseen_ = off_target_ = kept_.size();
+}
+
+void Download::expect_rounds(CodecId codec, uint32_t per_period) {
+  round_bytes_ = 0;
+  for (const Chunk& chunk : tiling_->chunks()) {
+    if (is_remote(entries_[index_of(chunk)])) round_bytes_ += into_.update_bytes(chunk, codec);
+  }
+  round_bytes_ /= std::max(per_period, 1U);
 }
 
 size_t Download::index_of(const Chunk& chunk) const {

@@ -32,6 +32,7 @@ class Download {
 
   void aim(Id target, uint64_t round);
   // Asks again for chunks that were put off, and uses links that have come up.
+  void expect_rounds(CodecId codec, uint32_t per_period);
   void tick();
   // Gives up on the replies that are due over these links.
   void forget(const std::function<bool(const LinkKey&)>& lost);

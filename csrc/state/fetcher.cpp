@@ -43,6 +43,7 @@ void Fetcher::fetch(const Fetch& fetch,
                       origins);
   }
   download_->aim(fetch_.target, fetch_.round);
+  download_->expect_rounds(fetch_.codec, fetch_.rounds_per_period);
 }
 
 void Fetcher::stop() {

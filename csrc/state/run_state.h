@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "codec/codec.h"
 #include "layout/tiling.h"
 #include "protocol/frames.h"
 
@@ -32,8 +33,10 @@ class RunState {
   // A chunk of a state that is being fetched, for another replica in this island.
   virtual Buffer pass_on(const Tiling& tiling, const Chunk& chunk, BufferPool& pool) const = 0;
 
-  // What an average round adds to a download that has the chunk already.
-  [[nodiscard]] virtual double bytes_per_round(const Chunk& /*chunk*/) const { return 0; }
+  // What an update of the chunk adds to a download that has it already.
+  [[nodiscard]] virtual double update_bytes(const Chunk& /*chunk*/, CodecId /*codec*/) const {
+    return 0;
+  }
   // Whether a donation of this type and length makes sense for the chunk.
   [[nodiscard]] virtual bool fits(const Chunk& chunk, FrameType type, size_t length) const = 0;
   // `first`: nothing has been taken for the chunk yet, so updates apply to the island's own state.

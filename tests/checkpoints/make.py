@@ -4,9 +4,9 @@ Run it once for each new checkpoint format, with the release that writes that fo
 
     python tests/checkpoints/make.py tests/checkpoints/FORMAT
 
-It uses only the public API, so it runs on any release. For each case, two islands train a tiny
-model, save in the middle, and go on to the end. It then resumes from each save, and fails unless
-that ends in the same way. It writes:
+It uses only the public API, so it runs on any release that has the cases' settings. For each case,
+two islands train a tiny model, save in the middle, and go on to the end. It then resumes from each
+save, and fails unless that ends in the same way. It writes:
 
     CASE/torch/ISLAND    from torch.save
     CASE/dcp/ISLAND/     from Distributed Checkpoint
@@ -45,6 +45,8 @@ CASES = {
     "ddp": {"mode": "ddp", "codec": "fp32"},
     # A round is in flight between any two steps.
     "dpu": {"mode": "dpu", "codec": "int8"},
+    # Since format 4. It has a residual, and the outer rule's momentum depends on the run's step.
+    "tuned": {"tune": "auto", "codec": "int2", "sync_every": 3, "fragments": 1, "overlap": 0},
 }
 
 
@@ -126,6 +128,8 @@ def run_of(case, island, coordinator):
     dist.init_process_group(
         "zeroband", store=dist.HashStore(), rank=0, world_size=1, pg_options=options
     )
+    if options.tune:
+        zeroband_ext.global_group()  # So that the islands take the same steps on any machine.
     try:
         yield
     finally:

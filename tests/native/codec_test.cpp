@@ -80,7 +80,7 @@ struct Island {
         std::make_shared<GradientMean>(model),
         std::make_shared<Tiling>(offer.model, std::map{std::pair(model->layout_id, offer.layout)},
                                  model->layout_id, 0),
-        0, codecs, ShardArrays{{bytes}, {bytes + 4000}}, 1.0F, pool);
+        RoundPlan(), codecs, ShardArrays{{bytes}, {bytes + 4000}}, 1.0F, pool);
     Attempt attempt{.self = id - 1, .weight = weight_of(id)};
     for (Id each = 1; each <= islands; ++each) {
       attempt.participants.push_back({each, model->layout_id, 1});
@@ -112,7 +112,7 @@ size_t count_wrong(const Island& island, size_t islands, const Codec& down) {
   const std::vector<Buffer> results = island.all_reduce->results();
   for (size_t chunk = 0; chunk < results.size(); ++chunk) {
     const std::byte* next = results[chunk].data();
-    for (const Piece& piece : island.reduction->fragment()[chunk].pieces) {
+    for (const Piece& piece : island.reduction->all_chunks()[chunk].pieces) {
       std::vector<float> mean(piece.count);
       next += down.decode(next, mean);
       const Segment segment = island.reduction->tiling()->segments(piece).at(0);

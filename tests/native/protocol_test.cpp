@@ -52,7 +52,7 @@ void write_messages(std::ostream& out) {
 // A default is part of the protocol too, because writers leave it out.
 void write_defaults(std::ostream& out) {
   using Records = std::tuple<Hello, Offer, Parameter, Operation, Vote, Outcome, Contributor, View,
-                             IslandView, Event, Cut, Grid, Rule>;
+                             IslandView, Event, Cut, Grid, Rule, Tuning>;
   boost::mp11::mp_for_each<Records>([&](const auto& blank) {
     boost::json::value value;
     records::write(blank, value, records::Defaults::written);

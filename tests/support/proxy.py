@@ -7,7 +7,7 @@ import threading
 
 from tests.support.cluster import free_port
 
-VERSION = 5
+VERSION = 6
 PREAMBLE = struct.Struct("<4sHBB")
 GREETING = struct.Struct("<IIIHHQQ")
 HEADER = struct.Struct("<II56s")

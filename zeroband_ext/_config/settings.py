@@ -13,7 +13,9 @@ from zeroband_ext._config.values import Address, Part, Period
 from zeroband_ext._options import Options
 
 PREFIX = "ZEROBAND_"
-CODECS = ("fp32", "bf16", "int8", "int4")
+CODECS = ("fp32", "bf16", "int8", "int4", "int2")
+# Giving any of these turns the tuner off, unless TUNE says otherwise.
+TRAINING = ("mode", "codec", "sync_every", "outer_lr", "outer_momentum", "fragments", "overlap")
 MAX_FRAGMENTS = 64
 MAX_TOKEN_FILE_BYTES = 4096
 DIALS_OUT_ONLY = Address("none", 0)
@@ -28,6 +30,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "island": values.name,
     "min_islands": values.whole(1, 1024),
     "mode": values.choice("diloco", "ddp", "dpu"),
+    "tune": values.choice("auto", "fixed"),
     "sync_every": values.period,
     "total_steps": values.whole(1),
     "outer_lr": values.number(lambda lr: lr > 0, "a number above 0"),
@@ -59,6 +62,7 @@ class Settings:
     island: str | None = None
     min_islands: int | None = None
     mode: str = "diloco"
+    tune: str = "fixed"
     sync_every: Period = Period(steps=30)  # noqa: RUF009
     total_steps: int | None = None
     outer_lr: float = 0.7
@@ -77,11 +81,17 @@ class Settings:
     vary_data: bool = True
     data_shard: Part | None = None
     log: str = "info"
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)  # By the user.
 
     def __post_init__(self) -> None:
         if self.mode != "diloco" and (self.overlap or self.fragments > 1):
             raise ValueError(
                 f"ZEROBAND_OVERLAP and ZEROBAND_FRAGMENTS belong to ZEROBAND_MODE=diloco, and the "
+                f"mode is {self.mode}"
+            )
+        if self.mode != "diloco" and self.codec == "int2":
+            raise ValueError(
+                "ZEROBAND_CODEC=int2 needs the error feedback of ZEROBAND_MODE=diloco, and the "
                 f"mode is {self.mode}"
             )
         steps = self.sync_every.steps
@@ -101,15 +111,22 @@ class Settings:
         return not self.coordinator and self.island_size is None
 
     @property
+    def tuned(self) -> bool:
+        return self.tune == "auto" and self.mode == "diloco"
+
+    @property
     def beyond_loopback(self) -> bool:
         return bool(self.token) or self.insecure
 
     def shared(self) -> dict[str, str]:
         """Those that must be equal throughout a run."""
-        names = ["mode", "codec", "buffers"]
-        if self.mode == "diloco":
-            names += ["sync_every", "outer_lr", "outer_momentum", "fragments", "overlap"]
-        return {PREFIX + name.upper(): str(getattr(self, name)) for name in names}
+        names = TRAINING if self.mode == "diloco" else ("mode", "codec")
+        shown = {name: str(getattr(self, name)) for name in names}
+        kept = [name.upper() for name in names[1:] if name in self.given and self.tuned]
+        shown["tune"] = "auto" if self.tuned else "fixed"
+        shown["tune"] += f" but for {', '.join(kept)}" if kept else ""
+        shown["buffers"] = self.buffers
+        return {PREFIX + name.upper(): value for name, value in shown.items()}
 
 
 def parse(name: str, value: Any) -> Any:
@@ -179,10 +196,25 @@ def resolve(options: Options | None = None) -> Settings:
     )
     given.update(chosen)
     _settle_token(given)
+    return _with_defaults(given)
+
+
+def _with_defaults(given: Mapping[str, Any]) -> Settings:
+    """For the defaults that depend on other settings."""
+    tune = given.get("tune", "auto" if given.keys().isdisjoint(TRAINING) else "fixed")
+    defaults: dict[str, Any] = {"tune": tune, "buffers": "shared" if tune == "auto" else "local"}
     if given.get("mode", "diloco") != "diloco":
-        given.setdefault("codec", "fp32")
-    return Settings(**given)
+        defaults["codec"] = "fp32"
+    elif tune == "auto":  # The tuner's first period has room for what is given.
+        least = given.get("fragments", 1) * (given.get("overlap", 0) + 1)
+        defaults["sync_every"] = Period(steps=max(Settings.sync_every.steps, least))
+    return Settings(**{**defaults, **given}, given=frozenset(given))
 
 
 def amend(settings: Settings, **changes: Any) -> Settings:
-    return dataclasses.replace(settings, **_parse_all(changes))
+    decided = (field.name for field in dataclasses.fields(settings))
+    follow = {"given", "tune", "buffers", *TRAINING} - settings.given
+    kept = {name: getattr(settings, name) for name in decided if name not in follow}
+    parsed = _parse_all(changes)
+    amended = _with_defaults({**kept, **parsed})
+    return dataclasses.replace(amended, given=settings.given | parsed.keys())

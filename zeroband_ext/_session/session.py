@@ -85,6 +85,8 @@ class Session:
         self.error = error
         self.seconds_waiting = 0.0
         self.closed = False
+        self.makes_calls = False  # The script has asked for the global group.
+        self.questions = self.lands_at = 0  # See _training/landing.py.
         self.metrics = Metrics()
         self._sigterms, self._sigterm_at = 0, -math.inf
         self._process = os.getpid()
@@ -291,8 +293,12 @@ class Session:
 
     def sum(self, purpose: str, values: _core.Buffer) -> list[Json]:
         """Sums float64 values in place, over the islands that make this call, which it returns."""
+        return list(self.wait(self.begin_sum(purpose, values))["contributors"])
+
+    def begin_sum(self, purpose: str, values: _core.Buffer, excuses: bool = False) -> _core.Work:
+        """`excuses`: a tuned run may go on without an island that is late for it."""
         self.core.prepare_for_calls()
-        return list(self.wait(self.core.sum_doubles(purpose, values))["contributors"])
+        return self.core.sum_doubles(purpose, values, excuses)
 
     def fault(self, text: str) -> None:
         """Reports what an audit has found, as ZEROBAND_CHECK says."""
@@ -335,6 +341,14 @@ class Session:
             needing = _lacking_state if final else _fetching_from_last_holder
             what = "the final model" if final else "the run's state"
             self._stay_while(needing, self.settings.round_timeout, what)
+
+    def wait_for_late_islands(self) -> None:
+        """Before a state is given up that an island which rounds have gone on without needs."""
+        self._stay_while(
+            lambda others: [each for each in _lacking_state(others) if each["role"] != "idle"],
+            self.settings.round_timeout,
+            "the state of the last model",
+        )
 
     def close(self) -> None:
         if self.closed or not self.in_this_process:

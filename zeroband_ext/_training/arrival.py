@@ -42,8 +42,8 @@ class Arrival:
         self._warn_of_loss(version)
         if version.step > own_step:
             log.info(
-                "joined at round %d, step %d of the run. This script's own step count and "
-                "schedule are at %d; zeroband_ext.status().global_step lets it catch up",
+                "joined at round %d, step %d of the run. This script's own step count is at %d; "
+                "zeroband_ext.status().global_step lets it catch up",
                 *(version.round, version.step, own_step),
             )
 

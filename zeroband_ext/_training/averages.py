@@ -2,11 +2,14 @@
 
 Islands take its plain mean after a round, in a call of its own. It has no anchor and no momentum,
 so a checkpoint needs nothing more for it. Buffers take part only under ZEROBAND_BUFFERS=shared.
+
+Where no island waits for a round, none waits for this call either: buffers are moved to their mean
+when the next round lands, and keep what has changed in them since they were sent.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -14,6 +17,7 @@ from torch import Tensor
 
 from zeroband_ext import _core
 from zeroband_ext._config.log import log
+from zeroband_ext._config.settings import Settings
 from zeroband_ext._model.local_parameters import (
     EncodedLocalParameter,
     LocalParameter,
@@ -58,6 +62,12 @@ def _box(shard: Shard) -> tuple[slice, ...]:
     return tuple(slice(at, at + size) for at, size in zip(shard.offset, shard.size, strict=True))
 
 
+def _moved(now: Tensor, sent: Tensor, mean: Tensor) -> Tensor:
+    """A variance or a count must not turn negative because it has fallen meanwhile."""
+    moved = now + (mean - sent)
+    return torch.where((moved <= 0) & (now > 0) & (mean > 0), torch.minimum(now, mean), moved)
+
+
 def _batches(shapes: Shapes) -> Iterator[Shapes]:
     batch: Shapes = {}
     values = 0
@@ -72,9 +82,11 @@ def _batches(shapes: Shapes) -> Iterator[Shapes]:
 
 
 class Averages:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, settings: Settings, schedule: _core.Schedule) -> None:
         self._session = session
-        self._shared = session.settings.buffers == "shared"
+        self._settings = settings
+        self._schedule = schedule
+        self._pending: list[Callable[[], None]] = []
         self._checksums: dict[str, int] = {}
         self._differing: set[str] = set()
         self._all: Shapes = {}  # Of the island's buffers, on any rank.
@@ -82,6 +94,12 @@ class Averages:
         self._final: list[tuple[str, Tensor]] = []
         self._suffix = ""
         self.newcomer = False  # This island has taken the run's weights, but not yet its buffers.
+
+    @property
+    def shares_buffers(self) -> bool:
+        settings = self._settings
+        as_before = self._schedule.pinned and "buffers" not in settings.given
+        return settings.buffers == "shared" and not as_before
 
     def watch(self, structure: Structure, shared: Mapping[Tensor, LocalParameter]) -> None:
         self._structure, self._trained = structure, shared
@@ -98,7 +116,7 @@ class Averages:
         """Where the ranks' weights are paired rank with rank, so is this state."""
         ranks = self._session.ranks
         self._suffix = f"{PAIRED_SUFFIX}{ranks.rank}" if paired else ""
-        if self._shared:
+        if self._settings.buffers == "shared":
             self._all = ranks.agree(
                 "the same optimizer step",
                 lambda: self._shapes(list(self._buffers().values())),
@@ -125,7 +143,9 @@ class Averages:
         return {n: each for n, each in buffers.items() if before.get(n) != self._checksums[n]}
 
     def note(self, rewritten: Sequence[LocalParameter], levelled: Sequence[LocalParameter]) -> Json:
-        changed = self._changed_buffers()
+        # A tuned run may have many rounds in a period, and buffers go with the first.
+        due = not self._settings.tuned or self._schedule.fragments[0] == 0
+        changed = self._changed_buffers() if due else {}
         moved = self._shapes([h for h in rewritten if _is_plain(h) and h.own().is_floating_point()])
         if new := sorted(moved.keys() - self._rewritten.keys()):
             log.info(
@@ -134,7 +154,7 @@ class Averages:
             )
         self._rewritten.update(moved)
         moved |= self._shapes(levelled)
-        if self._shared:
+        if self.shares_buffers:
             moved |= self._shapes([h for h in changed.values() if h.own().is_floating_point()])
             checksums = {}
         else:
@@ -145,10 +165,13 @@ class Averages:
     def start(self, first: str) -> None:
         """At the start of a run, all take the buffers of the island whose weights they took."""
         own = first == self._session.name
-        self._average(self._all, float(own), gives_whole=own, takes_whole=True)
+        if self.shares_buffers:
+            self._average(self._all, float(own), gives_whole=own, takes_whole=True)
 
     def after_round(self, outcome: Json) -> list[LocalParameter]:
         """Returns the weights that it has written to."""
+        while self._pending:
+            self._pending.pop(0)()
         self._warn_of_differences(outcome)
         contributors = outcome["contributors"]
         # A `sync()` straight after a round has no steps to weigh by.
@@ -163,16 +186,24 @@ class Averages:
         ever = {key: shape for each in said_in(outcome, "rewritten") for key, shape in each.items()}
         self._rewritten.update(ever)
         if len(givers) < len(contributors):
-            shapes |= self._all | ever
+            shapes |= (self._all if self.shares_buffers else {}) | ever
         weight = weights.get(self._session.id, 0)
         self.newcomer = False
         if len(contributors) == 1:
             return []
         first = givers[0] == self._session.id
-        return self._average(shapes, weight, gives_whole=first, takes_whole=not weight)
+        lands_freely = bool(outcome["plan"] and outcome["plan"]["most_overlap"])
+        gathers = self._schedule.version.end or any(said_in(outcome, "gathers"))
+        later = lands_freely and weight and not gathers and shapes.keys() <= self._all.keys()
+        return self._average(shapes, weight, first, takes_whole=not weight, later=bool(later))
 
     def _average(
-        self, shapes: Shapes, weight: float, gives_whole: bool, takes_whole: bool
+        self,
+        shapes: Shapes,
+        weight: float,
+        gives_whole: bool,
+        takes_whole: bool,
+        later: bool = False,
     ) -> list[LocalParameter]:
         """Whole numbers have no mean, so one island gives them, to those that are to take them."""
         if not shapes:
@@ -187,8 +218,8 @@ class Averages:
                 if shapes.get(key) == list(shard.shape) and _is_plain(local_parameter):
                     own[key].append((local_parameter, shard))
         for batch in _batches(shapes):
-            self._exchange(batch, own, (weight, float(gives_whole)), takes_whole)
-        if self._shared:
+            self._exchange(batch, own, (weight, float(gives_whole)), takes_whole, later)
+        if self.shares_buffers and not later:
             self._changed_buffers()
         written = {local_parameter for pairs in own.values() for local_parameter, _ in pairs}
         return [each for each in parameters if each in written]
@@ -199,6 +230,7 @@ class Averages:
         own: Mapping[str, list[tuple[LocalParameter, Shard]]],
         weights: tuple[float, float],
         takes_whole: bool,
+        later: bool,
     ) -> None:
         sizes = [math.prod(shape) for shape in batch.values()]
         memory = _core.Buffer(8 * (sum(sizes) + len(sizes)))
@@ -223,13 +255,31 @@ class Averages:
                     continue
                 values += weight * local.view(shard.size)
                 total += weight * shard.count / math.prod(shard.shape)
-        self._session.sum(f"the mean of buffers {identify(batch):x}", memory)
-        for local_parameter, shard, values, total in parts:
-            local = local_parameter.own()
-            if total > 0 and (local.is_floating_point() or takes_whole):
+        sent = [
+            staging.values_of(each.own(), shard).clone() if later else None
+            for each, shard, *_ in parts
+        ]
+        purpose, has_begun = (
+            f"the mean of buffers {identify(batch):x}",
+            self._schedule.version.step > 0,
+        )
+        work = self._session.begin_sum(purpose, memory, excuses=has_begun)
+
+        def take_means() -> None:
+            self._session.wait(work)
+            for (local_parameter, shard, values, total), then in zip(parts, sent, strict=True):
+                local = local_parameter.own()
+                wanted = local.is_floating_point() or takes_whole
+                if total <= 0 or not wanted or local_parameter.resized:
+                    continue
                 mean = (values / total).flatten()
+                if then is not None:
+                    now = staging.values_of(local, shard).cpu().double()
+                    mean = _moved(now, then.cpu().double(), mean)
                 exact = mean if local.is_floating_point() else mean.round()
                 staging.write(local, shard, exact.to(local.dtype))
+
+        self._pending.append(take_means) if later else take_means()
 
     def _warn_of_differences(self, outcome: Json) -> None:
         if names := sorted(differing(outcome, "buffers") - self._differing):
@@ -243,7 +293,7 @@ class Averages:
             )
 
     def _kept_at_the_end(self) -> dict[str, LocalParameter]:
-        buffers = self._buffers() if self._shared else {}
+        buffers = self._buffers() if self.shares_buffers else {}
         return buffers | {each.name: each for each in self.slow_copies()}
 
     def keep_final(self) -> None:

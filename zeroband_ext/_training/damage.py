@@ -37,12 +37,14 @@ def _describe(slot: Slot, seal: int, entry: Entry, arrays: Mapping[str, Tensor])
     header = entry[record.HEADER]
     saved, decoded = record.checksums_in(header), record.decode(header)
     own = saved.own
-    if own and decoded and decoded.flying:
-        # Without OVERLAP, a Distributed Checkpoint's load leaves out what was in flight.
-        whole = slot.shard.count == math.prod(slot.shard.shape) and record.SENT in entry
-        own = (own - record.checksum_of_sent(entry)) % 2**64 if whole else 0
+    if own and decoded and (unsealed := record.unsealed_arrays(decoded)):
+        # A Distributed Checkpoint's load leaves out the arrays that its settings have no use for.
+        whole = slot.shard.count == math.prod(slot.shard.shape) and entry.keys() >= {*unsealed}
+        own = (own - record.checksum_of(entry, unsealed)) % 2**64 if whole else 0
     # Earlier formats have no checksums, but no sound state has such values.
-    finite = bool(saved.total or own) or all(each.isfinite().all() for each in arrays.values())
+    # Nor has the residual of a shard any.
+    unchecked = arrays.keys() & {record.RESIDUAL} if saved.total or own else arrays.keys()
+    finite = all(arrays[key].isfinite().all() for key in unchecked)
     return Loaded(
         slot.label, slot.shard.shape, slot.replicas, seal, finite, saved._replace(own=own)
     )
@@ -170,7 +172,7 @@ def find_damaged_gradient(
         for each in filter(record.is_saved_whole, local_parameters):
             if record.SENT in (entry := saved.get(each.parameter, {})):
                 own = record.checksums_in(entry[record.HEADER]).own
-                if own not in (0, record.checksum_of_sent(entry) % 2**64):
+                if own not in (0, record.checksum_of(entry, [record.SENT]) % 2**64):
                     return f"the gradient in flight for {each.name} fails its checksum"
         return ""
 

@@ -13,11 +13,13 @@ from zeroband_ext._config.settings import Settings
 from zeroband_ext._core import Effect, Occasion, StepAction
 from zeroband_ext._model.local_parameters import LocalParameter, Shard
 from zeroband_ext._session.session import Json, Session
-from zeroband_ext._training import damage, record, sharing, signals, staging
+from zeroband_ext._training import damage, landing, record, sharing, signals, staging
 from zeroband_ext._training.audit import Audit
 from zeroband_ext._training.changes import Bases, Load
 from zeroband_ext._training.copies import Copies
 from zeroband_ext._training.layout import Slot
+from zeroband_ext._training.lr_schedule import ScheduleFollower
+from zeroband_ext._training.notes import is_probe
 from zeroband_ext._training.record import Entry
 from zeroband_ext._training.rewrites import Rewrites
 from zeroband_ext._training.round_in_flight import Arrays, RoundInFlight
@@ -25,6 +27,14 @@ from zeroband_ext._training.saves import Save, Saves
 from zeroband_ext._training.selection import MOMENT
 from zeroband_ext._training.trainer import Trainer
 from zeroband_ext._training.training_state import Source
+
+
+def _move_slow_copies(before: Mapping[LocalParameter, Tensor]) -> None:
+    for local_parameter, values in before.items():
+        now = local_parameter.local().float()
+        for copy in local_parameter.slow:
+            lead = (copy - values.to(copy.device, torch.float32)) * local_parameter.lead_kept
+            copy.copy_(lead + now.to(copy.device))
 
 
 class DiLoCoTrainer(Trainer):
@@ -39,7 +49,9 @@ class DiLoCoTrainer(Trainer):
         self.audit = Audit(session)
         self.copies = Copies()
         self.rewrites = Rewrites()
+        self.lr_schedule = ScheduleFollower(self)
         self._saves = Saves()
+        self._levelled: Sequence[LocalParameter] = ()  # By the sync() that is under way.
         self._stepped_at: float | None = None  # The latest step's end, plus waits since.
         self._adoptions = 0
         self._joined_trained_run = False
@@ -54,6 +66,7 @@ class DiLoCoTrainer(Trainer):
         assert isinstance(mode, _core.OuterOptimizer)
         self._mode = self._outer = mode
         self._state = staging.floats_of(mode.anchor()), staging.floats_of(mode.momentum())
+        self._residual = staging.floats_of(mode.room_for_residual())
 
     @property
     def _anchor(self) -> Tensor:
@@ -65,10 +78,19 @@ class DiLoCoTrainer(Trainer):
         self._outer_steps.settle()
         return self._state[1]
 
-    def _arrays(self, slot: Slot) -> dict[str, Tensor]:
-        return {record.ANCHOR: self._anchor[slot.span], record.MOMENTUM: self._momentum[slot.span]}
+    @property
+    def _has_residual(self) -> bool:
+        self._outer_steps.settle()
+        return self._outer.has_residual()
 
-    def _fill(self, source: Source) -> Iterable[tuple[Shard, Tensor]]:
+    def _arrays(self, slot: Slot) -> dict[str, Tensor]:
+        arrays = {
+            record.ANCHOR: self._anchor[slot.span],
+            record.MOMENTUM: self._momentum[slot.span],
+        }
+        return arrays | ({record.RESIDUAL: self._residual[slot.span]} if self._has_residual else {})
+
+    def _fill(self, source: Source, with_residual: bool) -> Iterable[tuple[Shard, Tensor]]:
         def fill(parts: Iterable[tuple[int, slice]]) -> None:
             for index, part in parts:
                 arrays = self._arrays(slot := self._slots[index])
@@ -76,6 +98,8 @@ class DiLoCoTrainer(Trainer):
                     arrays[key][part].copy_(staging.values_of(*given)[part])
 
         self._use(self._mode)
+        if with_residual:
+            self._outer.use_residual()
         sharers, counts = self._mode.sharers(), [slot.shard.count for slot in self._slots]
         own = sharing.own_parts(counts, sharers.position, sharers.size)
         self.session.ranks.agree(MOMENT, lambda: fill(own))  # None goes on until all have.
@@ -127,15 +151,25 @@ class DiLoCoTrainer(Trainer):
         schedule.count_steps(count, now - (self._stepped_at or now))
         self._stepped_at = now
         self._on_step()
+        if self.session.makes_calls:
+            schedule.keep_in_lockstep()
         if ending.at_last_step():
             schedule.close()
         elif ending.counts_every_model(schedule.steps):
             self.sync()
         self._with_others(self._after_step)
+        self.lr_schedule.after_step()
         ending.stop_the_stack()
 
     def _after_step(self) -> None:
-        self._advance(Occasion.step)
+        session, flight = self.session, self._flight
+        awaited = flight if self.schedule.awaits_arrival else None
+        if awaited and landing.lands_now(session, awaited, self.buffers.is_previewed()):
+            self.schedule.note_arrival()
+        if self._must_join or self.schedule.next(Occasion.step) != StepAction.none:
+            began = time.monotonic() - session.seconds_waiting
+            self._advance(Occasion.step)
+            self.schedule.count_host(time.monotonic() - session.seconds_waiting - began)
         if (flight := self._flight) is not None and flight.work is not None:
             self.buffers.prefetch(flight, self._order_of_writes)
 
@@ -145,7 +179,12 @@ class DiLoCoTrainer(Trainer):
             self._must_join = False
             self._arrive(keeps_steps=self.joined)
         while (action := self.schedule.next(occasion)) != StepAction.none:
-            self._finish() if action == StepAction.finish else self._begin(action)
+            if action == StepAction.finish:
+                self._finish()
+            elif action == StepAction.begin_probe:
+                self._begin_probe()
+            else:
+                self._begin(action)
 
     def land(self) -> None:
         self._with_others(self._advance, Occasion.land)
@@ -160,27 +199,39 @@ class DiLoCoTrainer(Trainer):
         edited = [] if self.schedule.unshared_steps else self._edited()
         if self.ending.finished and not self.session.ranks.agree(MOMENT, lambda: bool(edited), any):
             return
-        for left in reversed(range(self.settings.fragments)):
-            self._begin(StepAction.begin, [] if left else [*edited, *self._averages.slow_copies()])
-            self._advance(Occasion.land)
+        self._levelled = edited
+        self.schedule.sync()
+        self._advance(Occasion.land)
+        self._stepped_at = None
 
     def _edited(self) -> list[LocalParameter]:
         return [*self.audit.rewritten(), *self.coverage.rewritten_again()]
 
-    def _begin(self, action: StepAction, levelled: Sequence[LocalParameter] = ()) -> None:
+    def _begin_probe(self) -> None:
+        self._outer_steps.settle()
+        with signals.deferred():
+            operation = self.schedule.begin(StepAction.begin_probe, False)
+            nothing: Arrays = [None] * len(self._slots)
+            self._flight = RoundInFlight(nothing, nothing, work=self.session.submit(operation))
+
+    def _begin(self, action: StepAction) -> None:
         with torch.profiler.record_function("zeroband::round_begin"):
             self.structure.reshard()
             self.copies.find(self.local_parameters)
-            if action == StepAction.begin_closing:
+            levelled: list[LocalParameter] = []
+            syncs = action == StepAction.begin_sync and self.schedule.is_last_of_sync
+            if gathers := syncs or action == StepAction.begin_closing:
                 # An optimizer may make the weights that are saved from its slow ones.
-                levelled = self._averages.slow_copies()
+                levelled = [*(self._levelled if syncs else ()), *self._averages.slow_copies()]
             again, inspection = action == StepAction.begin_again, self.inspection
             note, revises = (inspection.state_note, False) if again else inspection.look(levelled)
             note = {**note, **self.audit.note()}
-            fragment, overlapped = self.schedule.fragment, action == StepAction.begin_overlapped
+            note |= {"gathers": True} if gathers and self.schedule.own_pace else {}
+            fragments = range(*self.schedule.fragments)
+            overlapped = action == StepAction.begin_overlapped
             locals_ = [
                 s.local_parameter.local()
-                if s.fragment == fragment and not s.local_parameter.resized
+                if s.fragment in fragments and not s.local_parameter.resized
                 else None
                 for s in self._slots
             ]
@@ -200,6 +251,13 @@ class DiLoCoTrainer(Trainer):
             work, outcome = self._land(flight)
             self.structure.reshard()
             effect = self._commit(work, outcome, flight)
+        self.round_logger.details(outcome, effect.name, flight.began_at_step, self.schedule.steps)
+        self.lr_schedule.after_round(outcome)
+        if effect == Effect.rebase:
+            log.info(
+                "this island has caught up at round %d; its steps will count in the next rounds",
+                outcome["state"]["round"],
+            )
         if effect in (Effect.adopt, Effect.conform):
             log.warning(
                 "this island had fallen out of step, and has taken the run's state at round %d; "
@@ -211,7 +269,7 @@ class DiLoCoTrainer(Trainer):
             self._arrive(keeps_steps=False)
         elif self.schedule.version.revising:
             self._revise(outcome)
-        else:
+        elif not is_probe(outcome):
             self._review(outcome, flight)
             self.audit.compare(outcome)
             self._conclude(outcome)
@@ -222,22 +280,26 @@ class DiLoCoTrainer(Trainer):
         """Brings the schedule, the outer state and the weights to the round's outcome."""
         if flight.overlapped:
             self.copies.find(self.local_parameters)
-        followed = {s.local_parameter for s in self._due(flight) if s.local_parameter.slow}
+        adopted = work.adopted() is not None
+        moved = self._slots if adopted else self._due(flight)
+        followed = {s.local_parameter for s in moved if s.local_parameter.slow}
         before = {each: each.local().clone() for each in followed if not each.resized}
         self.audit.before_write(flight.overlapped)
-        with self._taking(work, [] if flight.overlapped else flight.received):
-            fragment, effect = self.schedule.fragment, self.schedule.finish(work)
+        with self._taking(work, [] if flight.overlapped or adopted else flight.received):
+            fragments, effect = self.schedule.fragments, self.schedule.finish(work)
             try:
                 if not flight.overlapped:
                     self._outer_steps.settle()
                 if effect == Effect.apply:
                     self._apply(flight, before)
+                elif effect == Effect.rebase:
+                    self._rebase(work, before)
                 else:
                     self._take_state(effect, work, outcome, [])
             finally:
                 self._end_round()
         if effect == Effect.apply and (own := self._own_part(outcome)) and own["weight"] > 0:
-            self.round_logger.norm(fragment, own["norm"] / own["weight"])
+            self.round_logger.norm(fragments, own["norm"] / own["weight"])
         return effect
 
     def _conclude(self, outcome: Json) -> None:
@@ -282,16 +344,31 @@ class DiLoCoTrainer(Trainer):
         self._write(lambda index: flight.sent[index] is not None, write)
         if not flight.overlapped:
             self.buffers.wait_for_writes()
-        for local_parameter, values in before.items():
-            now = local_parameter.local().float()
-            for copy in local_parameter.slow:
-                lead = (copy - values.to(copy.device, torch.float32)) * local_parameter.lead_kept
-                copy.copy_(lead + now.to(copy.device))
+        _move_slow_copies(before)
         equal = [] if flight.overlapped else self._due(flight)
         backed = self.structure.masters.backed | self.inspection.hidden
-        all_equal = equal and self.settings.fragments == 1
+        all_equal = equal and self.settings.fragments == 1 and self._is_whole(flight)
         modules = [h for p, h in self.structure.parameters.items() if all_equal and p in backed]
         self.audit.after_write(self.schedule.version.id, equal, modules)
+
+    def _is_whole(self, flight: RoundInFlight) -> bool:
+        return not self.settings.tuned or len(self._due(flight)) == len(self._slots)
+
+    def _rebase(self, work: _core.Work, before: Mapping[LocalParameter, Tensor]) -> None:
+        """Takes the run's state, and leaves this island's pseudo-gradient as it is."""
+        earlier = self._state[0]
+        self._use(work.adopted())
+        self.copies.find(self.local_parameters)
+        anchor = self._anchor
+
+        def write(local: Tensor, index: int) -> None:
+            slot = self._slots[index]
+            own = staging.on_host(local, slot.shard)
+            staging.write(local, slot.shard, (anchor[slot.span] - earlier[slot.span]).add_(own))
+
+        self._write(lambda index: True, write)
+        _move_slow_copies(before)
+        self.audit.forget_write()
 
     def _take_state(self, effect: Effect, work: _core.Work, outcome: Json, out: Arrays) -> None:
         offered = self._state[0]
@@ -301,6 +378,8 @@ class DiLoCoTrainer(Trainer):
             self._flight = None  # A checkpoint's, which the run has gone on without.
         if effect in (Effect.adopt, Effect.discard):
             self._adoptions += 1
+            if self._has_residual:
+                self._residual.zero_()
             self.restore(self.local_parameters)
         if effect == Effect.discard:
             log.warning("this island's update was non-finite; its weights are the anchor again")

@@ -81,7 +81,7 @@ class Ending:
         if self._idle_steps <= 2 and self._finished_at is None:
             (log.info if self._idle_steps == 1 else log.warning)(
                 "the run has ended, at step %d, so further optimizer steps leave the final model "
-                "as it is. That is expected on an island that joined late or restarted; to train "
-                "for longer, raise ZEROBAND_TOTAL_STEPS at every island",
+                "as it is. That is expected on an island that is slower, joined late or restarted; "
+                "to train for longer, raise ZEROBAND_TOTAL_STEPS at every island",
                 self.total,
             )

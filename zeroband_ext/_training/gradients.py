@@ -108,7 +108,7 @@ class GradientTrainer(Trainer):
     def _arrays(self, slot: Slot) -> dict[str, Tensor]:
         return {}
 
-    def _fill(self, source: Source) -> Iterable[tuple[Shard, Tensor]]:
+    def _fill(self, source: Source, with_residual: bool) -> Iterable[tuple[Shard, Tensor]]:
         return self._weights()
 
     def _find_damage(self, saved: Mapping[Tensor, Entry]) -> str:

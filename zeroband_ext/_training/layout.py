@@ -32,7 +32,13 @@ class Slot:
     replicas: Sequence[int]  # The ranks that hold the shard.
 
 
-def merge(found: Census, unequal: Collection[str], fragments: int, generation: int) -> Json:
+def merge(
+    found: Census,
+    unequal: Collection[str],
+    fragments: int,
+    generation: int,
+    may_be_empty: bool = False,
+) -> Json:
     """The model and the layout of an `Offer`. Likely partners differ in the `unequal` names."""
     known: dict[str, tuple[Extents, Spread, bool]] = {}
     for name, spreads in found.tensors.items():
@@ -46,7 +52,7 @@ def merge(found: Census, unequal: Collection[str], fragments: int, generation: i
             known[label] = shape, spread, paired
     if not known:
         raise ValueError("there is nothing to share: no optimizer has a parameter that trains")
-    if len(known) < fragments:
+    if len(known) < fragments and not may_be_empty:
         raise ValueError(
             f"ZEROBAND_FRAGMENTS is {fragments}, and only {len(known)} parameters are trained"
         )
@@ -68,8 +74,9 @@ def agree(
     start: Callable[[LocalParameter], Tensor],
     fragments: int,
     generation: int,
+    may_be_empty: bool = False,
 ) -> Json:
-    """`start` gives the values that true replicas have in common."""
+    """`start` gives the values that true replicas have in common. Fragments `may_be_empty`."""
     held = [Held(s, p.partners, p.likely_partners) for p in local_parameters for s in p.shards]
 
     def merged_with(unequal: Collection[str] | None) -> Json | None:
@@ -77,7 +84,7 @@ def agree(
             found = Census(described)
             if found.has_likely_partners and unequal is None:
                 return None
-            return merge(found, unequal or (), fragments, generation)
+            return merge(found, unequal or (), fragments, generation, may_be_empty)
 
         merged: Json | None = ranks.agree_in_parts(MOMENT, lambda: census.describe(held), decide)
         return merged

@@ -32,3 +32,8 @@ def differing(outcome: Json, key: str) -> set[str]:
             for name, (size, digest) in digests.items():
                 seen[name, size][each["id"]].add(digest)
     return {name for (name, _), by in seen.items() if not set.intersection(*by.values())}
+
+
+def is_probe(outcome: Json) -> bool:
+    """The round has only timed the links, and has no notes."""
+    return bool(outcome["plan"] and outcome["plan"]["probe"])

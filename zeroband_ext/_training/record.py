@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zeroband_ext import _core
 from zeroband_ext._config.settings import Settings
 from zeroband_ext._model.local_parameters import (
     LocalParameter,
@@ -27,7 +28,9 @@ from zeroband_ext._torch import private
 
 PREFIX = "zeroband_"
 HEADER, ANCHOR, MOMENTUM, SENT = (PREFIX + key for key in ("header", "anchor", "momentum", "sent"))
-FORMAT_VERSION = 3
+RESIDUAL = PREFIX + "residual"
+ARRAYS = (ANCHOR, MOMENTUM, SENT, RESIDUAL)
+FORMAT_VERSION = 4
 OLDEST_FORMAT_VERSION = 1
 HEADER_LENGTH = 96
 # A plain optimizer casts what it loads to floating point, which this number does not survive.
@@ -35,7 +38,7 @@ CANARY = 0x5A45524F42414E45
 SEAL_POSITION = 2
 # Since format 2.
 PLAN_POSITION = 82
-PLAN_LAYOUT = struct.Struct("<qqdqqqdd")
+PLAN_LAYOUT = struct.Struct("<IIqdqqqdd")
 PLAN_NUMBERS = struct.Struct("<8q")
 # Since format 3. A checksum of 0 means that there is none.
 TOTAL_POSITION, SHAPES_POSITION = 90, 91
@@ -43,6 +46,8 @@ RUN_POSITION = 92
 RUN_LAYOUT = struct.Struct("<dII")
 RUN_NUMBERS = struct.Struct("<2q")
 OWN_POSITION, HEADER_CHECKSUM_POSITION = 94, 95
+# Since format 4, the plan's flags: the tuner leaves the run alone; the residual has been saved.
+PINNED, HAS_RESIDUAL = 1, 2
 # The only numbers that differ between the parameters of one checkpoint.
 PARAMETER_POSITIONS = (SEAL_POSITION, OWN_POSITION)
 MODES = ("", "diloco", "ddp", "dpu")
@@ -63,7 +68,7 @@ class Checksums(NamedTuple):
 
     total: int = 0  # Over all parameters,
     shapes: int = 0  # which have these shapes.
-    own: int = 0  # Of this parameter alone, with what is in flight, if it was saved whole.
+    own: int = 0  # Of this parameter alone, with its unsealed arrays, if it was saved whole.
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,7 @@ class Plan:
     """The `RoundPlan` of the next round, with its codecs as numbers."""
 
     fragment: int
+    flags: int
     gap: int
     seconds: float
     overlap: int
@@ -114,9 +120,19 @@ def run_number(name: str) -> int:
     return zlib.crc32(name.encode()) or 1
 
 
+def flags_of(record: Record | None) -> int:
+    """Format 1 has no plan, and is from before there was a tuner."""
+    if isinstance(record, RecordWithPlan):
+        return record.plan.flags
+    return 0 if record is None else PINNED
+
+
 def arrays_for(settings: Settings) -> list[str]:
+    """Those that a load may need. A save leaves out a residual that has never been used."""
     if settings.mode == "diloco":
-        return [ANCHOR, MOMENTUM, *([SENT] if settings.overlap else [])]
+        sent = [SENT] if settings.overlap and not settings.tuned else []
+        coarse = settings.tuned or settings.codec == "int2"
+        return [ANCHOR, MOMENTUM, *sent, *([RESIDUAL] if coarse else [])]
     return [SENT] if settings.mode == "dpu" else []
 
 
@@ -212,8 +228,13 @@ def is_saved_whole(local_parameter: LocalParameter) -> bool:
     return _is_unsharded(local_parameter) and len(local_parameter.shards) == 1
 
 
-def checksum_of_sent(entry: Entry) -> int:
-    return checksum(local_of(entry[SENT])) if SENT in entry else 0
+def unsealed_arrays(record: Record) -> list[str]:
+    """Those of a checkpoint that the core's seals do not cover."""
+    return [SENT] * record.flying + [RESIDUAL] * bool(flags_of(record) & HAS_RESIDUAL)
+
+
+def checksum_of(entry: Entry, keys: Iterable[str]) -> int:
+    return sum(checksum(local_of(entry[key])) for key in keys if key in entry)
 
 
 def blank_like(parameter: Tensor, count: int | None = None) -> Tensor:
@@ -243,7 +264,16 @@ def _sharded_like(parameter: Any) -> Tensor:
 
 
 def template(parameter: Tensor, settings: Settings) -> Entry:
-    return {HEADER: encode(None), **{key: blank_like(parameter) for key in arrays_for(settings)}}
+    entry = {key: blank_like(parameter) for key in arrays_for(settings)}
+    if RESIDUAL in entry:
+        release_zeros(entry[RESIDUAL])
+    return {HEADER: encode(None), **entry}
+
+
+def release_zeros(blank: Tensor) -> None:
+    """It then takes memory only where it is written."""
+    local = local_of(blank)
+    _core.release_zeros(local.data_ptr(), local.nbytes)
 
 
 def local_array(entry: Entry, key: str, local_parameter: LocalParameter) -> Tensor:

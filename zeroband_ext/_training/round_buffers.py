@@ -85,9 +85,9 @@ class RoundBuffers:
         totals = dict.fromkeys((slot.fragment for slot in self._slots), 0)
         for slot in self._slots:
             totals[slot.fragment] += staging.aligned(slot.shard.count)
-        own = totals[self._slots[arrangement[0][0]].fragment]
+        own = sum(totals[each] for each in {self._slots[i].fragment for i, _ in arrangement})
         spare = staging.aligned(1) * len(self._slots) * torch.float32.itemsize
-        return sum(sizes) * max(totals.values()) // own + spare
+        return sum(sizes) * max(own, *totals.values()) // own + spare
 
     def _until_all(self, mark: Mark) -> bool:
         sharers, number = self._sharers, self._round
@@ -207,6 +207,9 @@ class RoundBuffers:
             self._download.wait()
         return True
 
+    def is_previewed(self) -> bool:
+        return self._sharers.wait_until(Mark.previewed, self._round, 0)
+
     def wait_until_previewed(self) -> None:
         if not self._until_all(Mark.previewed):
             raise self._session.loss_of_a_rank()
@@ -214,9 +217,7 @@ class RoundBuffers:
 
     def prefetch(self, flight: RoundInFlight, order: Callable[[], Iterator[int]]) -> None:
         """Begins to upload the change, if it is ready. It will be added to slots in that order."""
-        if self._uploads or not self._devices:
-            return
-        if not self._sharers.wait_until(Mark.previewed, self._round, 0):
+        if self._uploads or not self._devices or not self.is_previewed():
             return
         for each in self._devices_in_use():
             arrays = [

@@ -19,4 +19,6 @@ class RoundInFlight:
     overlapped: bool = False
     staged: bool = False  # Other sharers have a part in `sent`.
     work: _core.Work | None = None
+    began_at_step: int = 0
+    question: int = 0  # The latest, of whether to land it: see landing.py.
     began: float = field(default_factory=time.monotonic)

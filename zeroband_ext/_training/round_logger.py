@@ -1,5 +1,6 @@
 """What rounds say in the job's own log, and the figures that `zeroband status` shows."""
 
+import json
 import logging
 import math
 import time
@@ -16,6 +17,7 @@ from zeroband_ext._training.structure import BARE_MARK
 HINT_SHARE = 0.2
 HINT_AFTER_ROUNDS = 3
 HINT_AFTER_SECONDS = 2
+HINT_WHEN_TUNED_SECONDS = 120
 JUMP_RATIO = 10
 STEPS_PER_LINE = 100  # Where every step is a round.
 
@@ -26,7 +28,7 @@ class RoundLogger:
         self.rounds = 0
         self._bytes_sent = 0
         self._hinted = False
-        self._norms: dict[int, float] = defaultdict(float)
+        self._norms: dict[tuple[int, int], float] = defaultdict(float)
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -77,6 +79,8 @@ class RoundLogger:
             )
             self._bytes_sent, self._waited_at_line = sent, session.seconds_waiting
         enough = self.rounds >= HINT_AFTER_ROUNDS and waiting > HINT_AFTER_SECONDS
+        # The first waits of a tuned run are how it learns.
+        enough = enough and (not session.settings.tuned or running > HINT_WHEN_TUNED_SECONDS)
         if enough and waiting > HINT_SHARE * running and not self._hinted:
             self._hinted = True
             log.warning(
@@ -86,27 +90,44 @@ class RoundLogger:
             )
 
     def _advice(self) -> str:
-        if self._session.settings.mode != "diloco":
+        settings = self._session.settings
+        if settings.mode != "diloco":
             return "ZEROBAND_MODE=diloco needs far less of the link."
+        if settings.tuned:
+            return "Each sync() and each call on the global group waits for the slowest island."
         return (
-            "For a slow link, raise ZEROBAND_SYNC_EVERY or ZEROBAND_OVERLAP, or set "
-            "ZEROBAND_CODEC=int4; for a slow island, give ZEROBAND_SYNC_EVERY as a time. "
-            "`zeroband status` shows which it is."
+            "With no training setting, or with ZEROBAND_TUNE=auto, the run adapts to a slow link "
+            "or a slow island. `zeroband status` shows which it is."
         )
+
+    @staticmethod
+    def details(outcome: Json, effect: str, began: int, landed: int) -> None:
+        """With every island's lines, a tuned run can be replayed."""
+        if outcome["plan"] and log.isEnabledFor(logging.DEBUG):
+            weights = {each["name"]: each["weight"] for each in outcome["contributors"]}
+            steps = {"began": began, "landed": landed, "effect": effect, "weights": weights}
+            state = outcome["state"]
+            run = {
+                "round": state["round"],
+                "step": state["step"],
+                "period": state["tuning"]["choice"]["period"],
+            }
+            facts = {**run, **steps, **outcome["plan"]}
+            log.debug("details of a round: %s", json.dumps(facts))
 
     def forget_norms(self) -> None:
         """Other tensors have other norms."""
         self._norms.clear()
 
-    def norm(self, fragment: int, per_step: float) -> None:
-        largest = self._norms[fragment]
+    def norm(self, fragments: tuple[int, int], per_step: float) -> None:
+        largest = self._norms[fragments]
         if per_step > JUMP_RATIO * largest > 0:
             log.warning(
                 "this island's pseudo-gradient is %.0f times its largest so far; if the script "
                 "has rewritten the weights, that change has gone to the whole run",
                 per_step / largest,
             )
-        self._norms[fragment] = max(largest, per_step)
+        self._norms[fragments] = max(largest, per_step)
 
     def summary(self, steps: int) -> None:
         waiting, running = self._times()

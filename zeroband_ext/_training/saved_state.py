@@ -15,13 +15,17 @@ from zeroband_ext._training.record import Entry, Plan, Record, RecordWithPlan
 
 VERSION_FIELDS = ("id", "history", "round", "work", "step", "islands")
 COUNT_FIELDS = ("steps", "round_at", "gap")
+PLAN_FIELDS = ("fragment", "gap", "seconds", "overlap", "lr", "momentum")
 CODEC_FIELDS = ("codec_up", "codec_down")
 
 
-def record_of(schedule: _core.Schedule, settings: Settings, index: int) -> Record:
+def record_of(
+    schedule: _core.Schedule, settings: Settings, index: int, has_residual: bool
+) -> Record:
     saved = json.loads(schedule.save())
     version, counts, flight = saved["version"], saved["counts"], saved["in_flight"]
     codecs = {key: getattr(_core.Codec, version["plan"][key]).value for key in CODEC_FIELDS}
+    flags = record.PINNED * schedule.pinned | record.HAS_RESIDUAL * has_residual
     return RecordWithPlan(
         mode=record.MODES.index(settings.mode),
         index=index,
@@ -31,7 +35,7 @@ def record_of(schedule: _core.Schedule, settings: Settings, index: int) -> Recor
         flight_weight=flight["weight"] if flight else 0,
         flight_steps=flight["steps"] if flight else 0,
         sent_at=tuple(counts["sent_at"]),
-        plan=Plan(**{**version["plan"], **codecs}),
+        plan=Plan(**{key: version["plan"][key] for key in PLAN_FIELDS}, **codecs, flags=flags),
         peak=version["peak"],
         loaded=version["loaded"],
         run=record.run_number(settings.run),
@@ -43,6 +47,7 @@ def restore(schedule: _core.Schedule, saved: Record | None) -> None:
         schedule.restore(None)
         return
     version = {key: getattr(saved, key) for key in VERSION_FIELDS}
+    version["tuning"] = {"pinned": bool(record.flags_of(saved) & record.PINNED)}
     if isinstance(saved, RecordWithPlan):
         codecs = {key: _core.Codec(getattr(saved.plan, key)).name for key in CODEC_FIELDS}
         version["plan"] = {**vars(saved.plan), **codecs}
@@ -70,15 +75,16 @@ def entry_of(
 ) -> Entry:
     """A copy of each shard's arrays, which are given by their keys."""
     parameter, count = local_parameter.parameter, local_parameter.own().numel()
-    entry = {key: record.blank_like(parameter, count) for key in record.arrays_for(settings)}
+    unsealed = record.unsealed_arrays(header)
+    keys = [k for k in record.arrays_for(settings) if k != record.RESIDUAL or k in unsealed]
+    entry = {key: record.blank_like(parameter, count) for key in keys}
     if record.SENT in entry:  # Most of it stays zero: at most one fragment is in flight.
-        blank = local_of(entry[record.SENT])
-        _core.release_zeros(blank.data_ptr(), blank.nbytes)
+        record.release_zeros(entry[record.SENT])
     for shard, arrays in shards:
         for key in arrays.keys() & entry.keys():
             staging.write(local_of(entry[key]), shard, arrays[key])
-    if header.flying and record.is_saved_whole(local_parameter):
-        checksums = checksums._replace(own=checksums.own + record.checksum_of_sent(entry))
+    if unsealed and record.is_saved_whole(local_parameter):
+        checksums = checksums._replace(own=checksums.own + record.checksum_of(entry, unsealed))
     seal = record.seal_of(local_parameter)
     return {record.HEADER: record.encode(header, seal, checksums), **entry}
 

@@ -26,7 +26,7 @@ from zeroband_ext._training.changes import Bases, Changes, Load
 from zeroband_ext._training.coverage import size_of
 from zeroband_ext._training.ending import Ending
 from zeroband_ext._training.inspection import Inspection
-from zeroband_ext._training.notes import notes_of
+from zeroband_ext._training.notes import is_probe, notes_of
 from zeroband_ext._training.revision import Revisions
 from zeroband_ext._training.round_in_flight import Arrays, RoundInFlight
 from zeroband_ext._training.round_logger import RoundLogger
@@ -145,7 +145,9 @@ class Trainer(TrainingState):
         if arrival is not None:
             adopted = work.adopted() is not None
             arrival.report(adopted)
-            if not outcome["ballot"]:
+            if is_probe(outcome):
+                self._averages.newcomer = True
+            elif not outcome["ballot"]:
                 self._take_buffers(adopted)
         return outcome
 
@@ -251,7 +253,7 @@ class Trainer(TrainingState):
         digest: int = 0,
     ) -> None:
         """An overlapped round is held until the buffers release it."""
-        self._flight = flight
+        self._flight, flight.began_at_step = flight, self.schedule.steps
         note = {**note, **self._sample_for_data_check(values, operation.weight)}
         note = {**note, "steps": True} if operation.weight else note
         arrays = staging.arrays_of(flight.sent)
@@ -306,7 +308,7 @@ class Trainer(TrainingState):
 
     def _share_state(self, outcome: Json) -> bool:
         """After a round, or a join that went through one. True if it has written to weights."""
-        if outcome["ballot"]:
+        if outcome["ballot"] and not is_probe(outcome):
             self._attendance.count(len(outcome["contributors"]))
             written = {each.parameter for each in self._averages.after_round(outcome)}
             self.coverage.resample([h for h in self.coverage.others if h.parameter in written])
@@ -318,7 +320,7 @@ class Trainer(TrainingState):
         if not self.ending.learn():
             return False
         self._averages.keep_final()
-        if self._averages.newcomer and self.settings.buffers == "shared":
+        if self._averages.newcomer and self._averages.shares_buffers:
             log.warning("this island came after the last round, so its buffers are its own")
         self._attendance.review_end()
         return True
@@ -326,7 +328,7 @@ class Trainer(TrainingState):
     def _review(self, outcome: Json, flight: RoundInFlight) -> None:
         """Logs a round that has been applied, and stops an island that keeps spoiling them."""
         own = self._own_part(outcome)
-        if own is None:
+        if own is None or is_probe(outcome):
             return
         self.rounds += 1
         self.inspection.compare(outcome)

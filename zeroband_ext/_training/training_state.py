@@ -29,7 +29,7 @@ from zeroband_ext._training.checksums import StateChecksums
 from zeroband_ext._training.coverage import Coverage
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.outer_steps import CHANGED_AFTER_FORK, OuterSteps
-from zeroband_ext._training.policy import policy_of
+from zeroband_ext._training.policy import policy_of, tunes_fragments
 from zeroband_ext._training.record import Entry
 from zeroband_ext._training.round_buffers import RoundBuffers
 from zeroband_ext._training.round_in_flight import RoundInFlight
@@ -61,7 +61,7 @@ class TrainingState(abc.ABC):
         self.generation = 1  # A script may train several models in turn.
         self.checksums = StateChecksums(session)
         self.coverage = Coverage()
-        self._averages = Averages(session)
+        self._averages = Averages(session, settings, self.schedule)
         self._attendance = Attendance()
         self._outer_steps = OuterSteps(session)
         self._flight: RoundInFlight | None = None
@@ -81,8 +81,12 @@ class TrainingState(abc.ABC):
         """An empty state, for this offer with what the mode adds to it."""
 
     @abc.abstractmethod
-    def _fill(self, source: Source) -> Iterable[tuple[Shard, Tensor]]:
+    def _fill(self, source: Source, with_residual: bool) -> Iterable[tuple[Shard, Tensor]]:
         """Sets up the new state. Returns the values that identify it."""
+
+    @property
+    def _has_residual(self) -> bool:
+        return False
 
     @abc.abstractmethod
     def _arrays(self, slot: Slot) -> dict[str, Tensor]:
@@ -114,7 +118,12 @@ class TrainingState(abc.ABC):
         settings, ranks = self.settings, self.session.ranks
         self._outer_steps.settle()
         self._merged = layout.agree(
-            ranks, local_parameters, start, settings.fragments, self.generation
+            ranks,
+            local_parameters,
+            start,
+            self._policy.get("fragments", 1),
+            self.generation,
+            tunes_fragments(settings),
         )
         self.local_parameters = {
             local_parameter.parameter: local_parameter for local_parameter in local_parameters
@@ -196,17 +205,23 @@ class TrainingState(abc.ABC):
         """Makes the state from the loaded entries, and from the weights where there is none."""
         self._other_run = verdict.is_of_another_run(self.settings.run)
 
+        keys = [record.ANCHOR, record.MOMENTUM]
+        saved_residual = verdict.usable and record.flags_of(verdict.record) & record.HAS_RESIDUAL
+        if with_residual := bool(
+            saved_residual and record.RESIDUAL in record.arrays_for(self.settings)
+        ):
+            keys.append(record.RESIDUAL)
+
         def arrays(local_parameter: LocalParameter) -> dict[str, Tensor]:
             entry = verdict.entries.get(local_parameter.parameter, {})
             if record.ANCHOR not in entry or not local_parameter.shards:
                 return {record.ANCHOR: local_parameter.local()}
-            return {
-                k: record.local_array(entry, k, local_parameter)
-                for k in (record.ANCHOR, record.MOMENTUM)
-            }
+            return {k: record.local_array(entry, k, local_parameter) for k in keys if k in entry}
 
         self._lay_out(structure, local_parameters, lambda each: arrays(each)[record.ANCHOR])
-        return self._fill(lambda s: {k: (v, s.shard) for k, v in arrays(s.local_parameter).items()})
+        return self._fill(
+            lambda s: {k: (v, s.shard) for k, v in arrays(s.local_parameter).items()}, with_residual
+        )
 
     def rebuild(
         self,
@@ -234,12 +249,13 @@ class TrainingState(abc.ABC):
                 return {key: (values, slot.shard.alone()) for key, values in arrays.items()}
             return {record.ANCHOR: (base(slot.local_parameter), slot.shard)}
 
+        with_residual = self._has_residual
         with signals.deferred():
             self._take_back_round()  # From a checkpoint, and of the old tensors.
             self._lay_out(structure, local_parameters, start)
             if self.joined:
                 self._origin = self.schedule.version.id
-            self._identify(self._fill(source))
+            self._identify(self._fill(source, with_residual))
         self._on_rebuilt()
 
     def _restore(self, verdict: resume.Verdict) -> None:
@@ -252,7 +268,7 @@ class TrainingState(abc.ABC):
         if self.schedule.in_flight:
             host_tensors = [
                 saved_state.sent_values(slot, saved, self._arrays(slot).get(record.ANCHOR))
-                if slot.fragment == self.schedule.fragment
+                if slot.fragment in range(*self.schedule.fragments)
                 else None
                 for slot in self._slots
             ]
@@ -264,15 +280,18 @@ class TrainingState(abc.ABC):
         sound = (self.joined or self.resumed) and not self._damaged and self._outer_steps.is_whole()
         if not sound or local_parameter.resized:
             return record.template(parameter, self.settings)
-        if self._flight is not None and not self.buffers.wait_until_staged(self._flight):
+        flight = None if self.settings.tuned else self._flight  # Its steps go into the next.
+        if flight is not None and not self.buffers.wait_until_staged(flight):
             self._take_back_round()
-        flight = self._flight
+            flight = None
 
         def arrays(index: int) -> dict[str, Tensor]:
             sent = flight.sent[index] if flight else None
             return self._arrays(self._slots[index]) | ({} if sent is None else {record.SENT: sent})
 
-        header = saved_state.record_of(self.schedule, self.settings, self.session.index)
+        header = saved_state.record_of(
+            self.schedule, self.settings, self.session.index, self._has_residual
+        )
         shards = ((self._slots[each].shard, arrays(each)) for each in self._slots_of[parameter])
         checksums = self.checksums.of(local_parameter, self._slots_of[parameter])
         entry = saved_state.entry_of(local_parameter, header, shards, self.settings, checksums)

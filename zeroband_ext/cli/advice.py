@@ -1,16 +1,12 @@
-"""Which settings suit a model, a step time and a link."""
+"""What the tuner would choose for a model, a step time and a link."""
 
-import math
+import json
 import re
 from dataclasses import dataclass
 
-BYTES_PER_VALUE = {"int8": 260 / 256, "int4": 132 / 256}
-DEFAULT_SYNC_EVERY = 30
-# Beyond this H, halving the bytes costs less loss than waiting longer between rounds.
-LONGEST_INT8_PERIOD = 100
-MOST_OVERLAP = 5
-TOLERATED_WAIT = 0.02
-MARGIN = 1.25
+from zeroband_ext import _core
+from zeroband_ext._config.settings import Settings
+from zeroband_ext._training.policy import policy_of
 
 
 @dataclass(frozen=True)
@@ -19,7 +15,7 @@ class Advice:
     sync_every: int
     fragments: int
     overlap: int
-    round_seconds: float  # For the whole model.
+    round_seconds: float  # For the whole model, in int8.
 
 
 def count_of(text: str) -> float:
@@ -30,20 +26,23 @@ def count_of(text: str) -> float:
 
 
 def advise(
-    parameters: float, step_seconds: float, bytes_per_second: float, round_trip: float
+    parameters: float,
+    step_seconds: float,
+    bytes_per_second: float,
+    round_trip: float,
+    sites: int = 2,
 ) -> Advice:
-    """`bytes_per_second` is the rate at which an all-reduce gets through its input."""
-    for codec, size in BYTES_PER_VALUE.items():
-        transfer = parameters * size / bytes_per_second
-        seconds = transfer + 2 * round_trip
-        if seconds <= TOLERATED_WAIT * DEFAULT_SYNC_EVERY * step_seconds:
-            return Advice(codec, DEFAULT_SYNC_EVERY, 1, 0, seconds)
-        for fragments in (1, 2, 4, 8, 16):
-            overlap = math.ceil(MARGIN * (transfer / fragments + 2 * round_trip) / step_seconds)
-            if overlap <= MOST_OVERLAP:
-                break
-        period = fragments * max(overlap + 1, math.ceil(DEFAULT_SYNC_EVERY / fragments))
-        advice = Advice(codec, period, fragments, overlap, seconds)
-        if period <= LONGEST_INT8_PERIOD:
-            break
-    return advice
+    """`bytes_per_second` is what each site sends in an all-reduce."""
+    measured = {
+        "values": parameters,
+        "islands": sites,
+        "seconds_per_byte": 1 / bytes_per_second,
+        "round_trip": round_trip,
+        "pace": step_seconds,
+        "slowest_pace": step_seconds,
+    }
+    text, seconds = _core.advise(json.dumps(policy_of(Settings(tune="auto"))), json.dumps(measured))
+    choice = json.loads(text)
+    return Advice(
+        choice["codec_up"], choice["period"], choice["rounds"], choice["overlap"], seconds
+    )

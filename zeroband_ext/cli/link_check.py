@@ -106,14 +106,14 @@ def check(session: Session, parameters: float, step_seconds: float) -> Iterator[
     round_trip = max((trip for trip in trips if isinstance(trip, float)), default=0.1)
     size, seconds = measured
     rate = size / max(seconds - 2 * round_trip, seconds / 2)
-    wire = rate * 2 * (sites - 1) / sites * 8 / 1e6
+    wire = rate * 2 * (sites - 1) / sites
     took = f"an all-reduce of {size_text(size)} took {seconds:.2f} s"
-    yield OK, f"{took}: {wire:.0f} Mbit/s each way"
-    best = advice.advise(parameters, step_seconds, rate, round_trip)
+    yield OK, f"{took}: {wire * 8 / 1e6:.0f} Mbit/s each way"
+    best = advice.advise(parameters, step_seconds, wire or rate, round_trip, sites)
     advised = (
         f"for {parameters / 1e6:,.0f} M parameters and {step_seconds:g} s a step, sharing the "
-        f"model takes {best.round_seconds:.1f} s. Set ZEROBAND_SYNC_EVERY={best.sync_every} "
-        f"ZEROBAND_CODEC={best.codec} ZEROBAND_FRAGMENTS={best.fragments} "
-        f"ZEROBAND_OVERLAP={best.overlap}"
+        f"model takes {best.round_seconds:.1f} s. Set nothing, and the run will choose about "
+        f"SYNC_EVERY={best.sync_every} CODEC={best.codec} FRAGMENTS={best.fragments} "
+        f"OVERLAP={best.overlap}"
     )
     yield OK, advised

@@ -14,7 +14,7 @@ from zeroband_ext._torch.patching import Function
 from zeroband_ext._training import record
 from zeroband_ext.dropin import folders, fsdp1, optimizer_state, optimizers, stager
 
-KEYS = (record.HEADER, record.ANCHOR, record.MOMENTUM, record.SENT)
+KEYS = (record.HEADER, *record.ARRAYS)
 
 _templates_on_one_device = False
 

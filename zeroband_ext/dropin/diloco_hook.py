@@ -103,6 +103,7 @@ class DiLoCoHook(Hook[DiLoCoTrainer]):
             self._after_extra(optimizer)
             self._stale = False if self.trainer is not trainer else self._stale
         elif trainer is not None:
+            trainer.lr_schedule.watch(optimizer)
             if self._ends_iteration(turn):
                 self._end_iteration(trainer)
             elif trainer.ending.finished:

@@ -134,6 +134,8 @@ class Hook(abc.ABC, Generic[T]):
     def _leave(self, trainer: T) -> None:
         """A model that still has its optimizer may go on later, so its state is kept."""
         trainer.land()
+        if trainer.settings.tuned:
+            trainer.session.wait_for_late_islands()
         self._suspended = [old for old in self._suspended if next_model.is_optimized(old)]
         if next_model.is_optimized(trainer):
             self._suspended.append(trainer)

@@ -96,24 +96,27 @@ class NextModelDetector:
         self.unshared_steps = max(self.unshared_steps, streak.steps)
         if streak.steps < streak.asks_at:
             return 0
-        if self._all_agree(trainer):
+        if self._all_agree(trainer, may_sync=not trainer.structure.masters.spans):
             return streak.steps
         streak.asks_at *= 2
         return 0
 
-    def _all_agree(self, trainer: Trainer) -> bool:
+    def _all_agree(self, trainer: Trainer, may_sync: bool = False) -> bool:
         """A call goes ahead without the islands that have reached their next round instead."""
         session = trainer.session
         self._questions += 1
         topic = f"next/{trainer.generation}/{trainer.schedule.steps}/{self._questions}"
         if not session.ranks.all_come(topic, RANKS_SECONDS):
             return False
+        if may_sync and trainer.schedule.own_pace:
+            trainer.sync()  # A slower island must first come to the end of the last model.
         nothing = _core.Buffer(8)
         memoryview(nothing)[:] = bytes(8)
         came = {each["id"] for each in session.sum("the script's next model", nothing)}
 
         def missing() -> bool:
-            return any(p["role"] == "active" and p["id"] not in came for p in session.islands())
+            roles = ("active", "joining") if trainer.schedule.own_pace else ("active",)
+            return any(p["role"] in roles and p["id"] not in came for p in session.islands())
 
         return not session.ranks.agree(MOMENT, missing, any)
 

@@ -16,8 +16,6 @@ from zeroband_ext._torch import compat, private
 from zeroband_ext._torch.patching import Function
 from zeroband_ext._training import record
 
-ARRAYS = (record.ANCHOR, record.MOMENTUM, record.SENT)
-
 
 class _Staged(NamedTuple):
     memory: UntypedStorage
@@ -42,7 +40,11 @@ def _arrays_in(state: Any) -> Iterator[Tensor]:
         for key, value in state.items():
             if not isinstance(value, Tensor):
                 yield from _arrays_in(value)
-            elif isinstance(key, str) and key.endswith(ARRAYS) and not is_wrapper(local_of(value)):
+            elif (
+                isinstance(key, str)
+                and key.endswith(record.ARRAYS)
+                and not is_wrapper(local_of(value))
+            ):
                 yield value
 
 

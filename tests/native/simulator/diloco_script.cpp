@@ -19,6 +19,7 @@ class DiLoCoScript final : public Script {
         pace_(static_cast<double>(1 + (site.slot % 3)) / 64) {
     const Time step_time = environment_.conditions.step_time;
     if (step_time > 0ms) pace_ = std::chrono::duration<double>(step_time).count();
+    if (environment_.conditions.calls) ask(&DiLoCoSchedule::keep_in_lockstep);
   }
 
   void damage(bool resealed) override {
@@ -41,6 +42,11 @@ class DiLoCoScript final : public Script {
   void train() override {
     const StepAction action = ask(&DiLoCoSchedule::next, Occasion::step);
     if (action == StepAction::none) return step();
+    if (action == StepAction::begin_probe) {
+      overlapped_ = false;
+      own_.timetable.on_probe();
+      return submit_round(ask(&DiLoCoSchedule::begin, action, false), {.span = 0}, 0);
+    }
     if (action != StepAction::finish) return begin(action);
     own_.timetable.on_wait(closing_);
     await_round();
@@ -52,6 +58,7 @@ class DiLoCoScript final : public Script {
     own_.timetable.on_step();
     ask(&DiLoCoSchedule::count_steps, uint64_t{1}, pace_);
 
+    if (ask(&DiLoCoSchedule::awaits_arrival) && round_is_over()) ask(&DiLoCoSchedule::note_arrival);
     has_stepped_ = true;
     if (schedule().total() == 0 || schedule().global_step() < schedule().total()) return;
     ask(&DiLoCoSchedule::close);
@@ -69,10 +76,11 @@ class DiLoCoScript final : public Script {
           : timetable.on_begin(operation, overlapped_, closes);
     const bool timed = std::exchange(has_stepped_, false) && schedule().policy().period_steps == 0;
     // A round that is begun again may repeat the pace of the one that a revision displaced.
-    require(operation.pace == (timed ? pace_ : 0) || (again && operation.pace == pace_),
+    require(schedule().policy().tuned || operation.pace == (timed ? pace_ : 0) ||
+                (again && operation.pace == pace_),
             "a round reports the wrong pace");
     own_.sent = own_.weights;
-    submit_round(operation, timetable.fragment(), timetable.weight());
+    submit_round(operation, timetable.fragments(), operation.weight);
     if (overlapped_) call_beside_round();
   }
 
@@ -81,6 +89,9 @@ class DiLoCoScript final : public Script {
     for (size_t i = 0; i < local.positions.size(); ++i) {
       mode->anchor().floats()[i] = own_.state.anchor[local.positions[i]];
       mode->momentum().floats()[i] = own_.state.momentum[local.positions[i]];
+      if (own_.residual.empty()) continue;
+      mode->room_for_residual().floats()[i] = own_.residual[local.positions[i]];
+      mode->use_residual();
     }
     return mode;
   }
@@ -100,27 +111,51 @@ class DiLoCoScript final : public Script {
   void carry_out(Effect effect, const Pending& done) override {
     const Outcome& outcome = done.outcome();
     const Values offered = own_.state.anchor;
-    const size_t fragment = own_.timetable.fragment();
+    const RoundPlan fragment = own_.timetable.fragments();
     const bool adopted = done.submission->adopted != 0;
-    require(adopted == (effect == Effect::adopt || effect == Effect::merge),
-            "an adoption was missed");
+    require(
+        adopted == (effect == Effect::adopt || effect == Effect::merge || effect == Effect::rebase),
+        "an adoption was missed");
     if (adopted) read_state(done.submission->adopted);
     const Values received = take_in(done, effect == Effect::apply, fragment);
     read_state(outcome.state.id);
+    read_residual(effect, done);
     count(effect, done);
+    own_.timetable.follow(outcome.state.plan);
     if (effect == Effect::apply) {
       write_fragment(fragment, received);
     } else if (effect == Effect::merge) {
       take_changed_parameters(offered);
+    } else if (effect == Effect::rebase) {
+      ++returns;
+      for (size_t i = 0; i < offered.size(); ++i)
+        own_.weights[i] += own_.state.anchor[i] - offered[i];
     } else if (effect == Effect::resend) {
       overlapped_ = true;
       submit_round(ask(&Schedule::resend), fragment, own_.timetable.weight());
     } else if (effect != Effect::none) {
+      losses += done.submission->kind == OpKind::join ? 0 : 1;
       own_.weights = own_.state.anchor;
       own_.timetable.forget_steps();
     } else {
       require(!outcome.has_weight(), "a round's result was not applied");
     }
+  }
+
+  // Every replica has the same, and only a round that has this island's steps changes it.
+  void read_residual(Effect effect, const Pending& done) {
+    if (locals_.front().mode->residual().empty()) return;
+    if (effect == Effect::adopt || effect == Effect::discard) {
+      for (const Local& local : locals_) {
+        std::ranges::fill(static_cast<OuterOptimizer&>(*local.mode).room_for_residual().floats(),
+                          0);
+      }
+      own_.residual.clear();
+    }
+    const Values now = gather([&](size_t rank) { return locals_[rank].mode->residual(); });
+    own_.residual.resize(now.size());
+    environment_.reference.check_residual(done.outcome(), site_.id, own_.residual, now);
+    own_.residual = now;
   }
 
   void count(Effect effect, const Pending& done) {
@@ -129,13 +164,16 @@ class DiLoCoScript final : public Script {
     if (done.submission->kind == OpKind::join) {
       return own_.timetable.on_join(outcome, effect == Effect::adopt);
     }
+    if (outcome.ballot == 0 && effect == Effect::none) own_.timetable.take_back_round();
+    if (effect == Effect::rebase) own_.timetable.keep_steps();
+    if (schedule().policy().tuned && done.submission->adopted != 0) own_.timetable.start_gap();
     const Contributor* own = outcome.find(site_.id);
     own_.timetable.on_round(outcome, own == nullptr ? 0 : own->pace);
   }
 
   // Takes the outer step. Returns what the keepers have written for the script: the new weights, or
   // with overlap their change.
-  Values take_in(const Pending& done, bool writes, size_t fragment) {
+  Values take_in(const Pending& done, bool writes, const RoundPlan& fragment) {
     Values received(own_.weights.size(), NAN);
     if (!done.result(0).round.update) return received;
     std::vector<Local> outs = writes ? locals_ : std::vector<Local>();
@@ -162,9 +200,9 @@ class DiLoCoScript final : public Script {
   }
 
   // Steps that overlapped the round are kept, on top of the new anchor.
-  void write_fragment(size_t fragment, const Values& received) {
+  void write_fragment(const RoundPlan& plan, const Values& received) {
     for (size_t i = 0; i < own_.weights.size(); ++i) {
-      if (fragment_at(i, schedule().policy().fragments) != fragment) continue;
+      if (!plan.covers(fragment_at(i, schedule().policy().fragments))) continue;
       require(received[i] == own_.state.anchor[i] - (overlapped_ ? own_.sent[i] : 0),
               "what the script is given does not lead to the anchor");
       own_.weights[i] = own_.state.anchor[i] + (overlapped_ ? own_.weights[i] - own_.sent[i] : 0);

@@ -42,7 +42,7 @@ class GradientScript final : public Script {
     own_.sent = gradient_;
     own_.sent.resize(own_.state.anchor.size());  // A revision may have come between.
     sent_ = true;
-    submit_round(operation, 0, operation.weight);
+    submit_round(operation, {}, operation.weight);
     if (delayed) call_beside_round();
   }
 
@@ -79,14 +79,14 @@ class GradientScript final : public Script {
     if (effect == Effect::adopt) load_snapshot(done);
     for (size_t rank = 0; rank < locals_.size(); ++rank) {
       const std::optional<Update>& update = done.result(rank).round.update;
-      if (update) locals_[rank].mode->apply(*update, arrays_of(locals_[rank], 0));
+      if (update) locals_[rank].mode->apply(*update, arrays_of(locals_[rank], {}));
     }
     if (effect == Effect::apply || (effect == Effect::adopt && outcome.has_weight())) descend();
     environment_.reference.check_state(outcome.state.id, own_.state);
     landed_ = done.submission->kind == OpKind::round || outcome.ballot != 0;
     if (effect != Effect::resend) return;
     const Operation operation = ask(&Schedule::resend);
-    submit_round(operation, 0, operation.weight);
+    submit_round(operation, {}, operation.weight);
   }
 
   void descend() {

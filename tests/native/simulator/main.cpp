@@ -55,7 +55,7 @@ int dispatch(const std::vector<std::string>& words) {
     return 0;
   }
   for (const auto list : {random_scenarios, membership_scenarios, training_scenarios,
-                          state_scenarios, join_scenarios, route_scenarios}) {
+                          state_scenarios, join_scenarios, route_scenarios, tuning_scenarios}) {
     for (const Scenario& scenario : list()) {
       if (words.empty()) std::cout << scenario.name << '\n';
       if (words.size() == 3 && words[0] == scenario.name) {

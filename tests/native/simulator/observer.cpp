@@ -26,6 +26,7 @@ void Observer::on_directive(const Directive& directive) {
           [&](const Notice& notice) { environment_.say(slot_, "waits for ", notice.waiting); },
           [&](const Event& event) { on_event(event); },
           [](const Checksum& /*total*/) {},
+          [](const Landing& /*landing*/) {},
       },
       directive);
 }
@@ -159,6 +160,9 @@ void Observer::check_commit(const Outcome& outcome, const Try& tried, bool is_ca
     require(environment_.conditions.revisions, "a revision that nobody asked for");
     require(outcome.state.round == state.round && outcome.state.work == state.work,
             "a revision counted as a round");
+  } else if (outcome.is_probe()) {
+    environment_.say(slot_, "probe of ", islands.size(), " islands");
+    require(outcome.state.round == state.round && !outcome.has_weight(), "a probe counted");
   } else if (is_call) {
     environment_.say(slot_, "call of ", islands.size(), " islands");
   } else {
@@ -167,7 +171,7 @@ void Observer::check_commit(const Outcome& outcome, const Try& tried, bool is_ca
     require(outcome.state.work >= environment_.least_work,
             "the run stays below a sound copy that it can reach");
   }
-  if (!revises && (!is_call || !environment_.conditions.rounds)) {
+  if (!revises && !outcome.is_probe() && (!is_call || !environment_.conditions.rounds)) {
     if (outcome.find(island_)->weight > 0) {
       contributed = environment_.now();
       ++contributions;

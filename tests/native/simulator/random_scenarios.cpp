@@ -145,6 +145,19 @@ void random_faults_and_revisions(uint64_t seed, bool verbose) {
   survive_faults(seed, conditions);
 }
 
+// Plans change, and late islands are left out and come back, while all else goes wrong too.
+void random_faults_while_tuning(uint64_t seed, bool verbose) {
+  Dice dice(~seed);
+  Conditions conditions = random_conditions(dice, 4, verbose);
+  conditions.rounds = true;
+  conditions.gradients = false;
+  conditions.policy = tuned_policy(dice);
+  conditions.calls = dice.one_in(8);
+  conditions.yielding_calls = dice.one_in(4);
+  conditions.revisions = dice.one_in(4);
+  survive_faults(seed, conditions);
+}
+
 // Short enough to run a million times: a small run, and a few faults soon after its first round.
 void brief_faults(uint64_t seed, bool verbose) {
   Dice dice(~seed);
@@ -178,6 +191,7 @@ void brief_faults(uint64_t seed, bool verbose) {
 std::vector<Scenario> random_scenarios() {
   return {{"brief_faults", brief_faults},
           {"random_faults", random_faults},
+          {"random_faults_while_tuning", random_faults_while_tuning},
           {"random_faults_and_revisions", random_faults_and_revisions}};
 }
 

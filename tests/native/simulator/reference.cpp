@@ -9,6 +9,7 @@ constexpr double kRounding = 1e-6;  // Of a few float32 operations, relative to 
 
 // The most that a codec changes a value, as a part of the largest value.
 double error_of(CodecId codec) {
+  if (codec == CodecId::int2) return 1;
   if (codec == CodecId::int4) return kRounding + (0.5 / 7);
   if (codec == CodecId::int8) return kRounding + (0.5 / 127);
   return kRounding + (codec == CodecId::bf16 ? 0x1p-8 : 0);
@@ -28,7 +29,7 @@ void Reference::on_commit(const Outcome& outcome, bool is_call) {
     };
     require(
         std::ranges::equal(outcome.contributors, ballot.outcome->contributors, {}, terms, terms) &&
-            outcome.state.id == ballot.outcome->state.id,
+            outcome.state.id == ballot.outcome->state.id && outcome.plan == ballot.outcome->plan,
         "one ballot had two outcomes");
     return;
   }
@@ -80,8 +81,35 @@ void Reference::check_state(Id id, const State& state) {
   define(id, state);
 }
 
-Reference::Mean Reference::mean_of(const Ballot& ballot, const State& before,
-                                   size_t fragment) const {
+// A tuned run says what it has chosen.
+RoundPlan Reference::plan_of(const Outcome& outcome) const {
+  return outcome.plan.value_or(
+      RoundPlan{.fragment = static_cast<uint32_t>((outcome.state.round - 1) % policy_.fragments),
+                .codec_up = policy_.codec_up,
+                .codec_down = policy_.codec_down,
+                .lr = policy_.lr,
+                .momentum = policy_.momentum});
+}
+
+// Once every contributor's new residual is known, so is what each has sent. The step must then be
+// right but for the error of the mean's own codec.
+void Reference::check_residual(const Outcome& outcome, Id island, const Values& before,
+                               const Values& after) {
+  const Contributor* own = outcome.find(island);
+  const bool sent = own != nullptr && own->weight > 0;
+  for (size_t i = 0; i < after.size(); ++i) {
+    require(after[i] == before[i] ||
+                (sent && plan_of(outcome).covers(fragment_at(i, policy_.fragments))),
+            "a residual changed outside a commit");
+  }
+  if (!sent) return;
+  Ballot& ballot = ballots_.at(outcome.ballot);
+  ballot.residuals[island] = after;
+  check_step(ballot, states_.at(ballot.parts.at(island).from), states_.at(outcome.state.id));
+}
+
+Reference::Mean Reference::mean_of(const Ballot& ballot, const State& before) const {
+  const RoundPlan plan = plan_of(*ballot.outcome);
   double total = 0;
   for (const Contributor& each : ballot.outcome->contributors) {
     total += static_cast<double>(each.weight);
@@ -90,30 +118,34 @@ Reference::Mean Reference::mean_of(const Ballot& ballot, const State& before,
   for (const Contributor& each : ballot.outcome->contributors) {
     if (each.weight == 0) continue;
     const Values& held = *ballot.parts.at(each.id).values;
-    const double factor = each.scale * static_cast<double>(each.weight) / total;
+    const Values& carried = ballot.parts.at(each.id).residual;
+    const auto left = ballot.residuals.find(each.id);
+    const bool known = left != ballot.residuals.end();
+    const double factor = static_cast<double>(each.weight) / total;
     double largest = 0;
     for (size_t i = 0; i < held.size(); ++i) {
-      if (fragment_at(i, policy_.fragments) != fragment) continue;
-      const double sent = gradients_ ? held[i] : static_cast<double>(before.anchor[i]) - held[i];
-      mean.values[i] += factor * sent;
+      if (!plan.covers(fragment_at(i, policy_.fragments))) continue;
+      const double own = gradients_ ? held[i] : static_cast<double>(before.anchor[i]) - held[i];
+      const double sent = (each.scale * own) + (carried.empty() ? 0 : carried[i]);
+      mean.values[i] += factor * (sent - (known ? left->second[i] : 0));
       largest = std::max(largest, std::abs(sent));
     }
-    mean.error += factor * largest * error_of(policy_.codec_up);
+    mean.error += factor * largest * (known ? kRounding : error_of(plan.codec_up));
   }
   double largest = 0;
   for (const double value : mean.values) largest = std::max(largest, std::abs(value));
-  mean.error += (largest + mean.error) * error_of(policy_.codec_down);
+  mean.error += (largest + mean.error) * error_of(plan.codec_down);
   return mean;
 }
 
 void Reference::check_step(const Ballot& ballot, const State& before, const State& after) const {
   require(after.anchor.size() == before.anchor.size(), "a round changed the model");
-  const size_t fragment = (ballot.outcome->state.round - 1) % policy_.fragments;
-  const auto [mean, error] = mean_of(ballot, before, fragment);
-  const double lr = policy_.lr;
-  const double beta = policy_.momentum;
+  const RoundPlan plan = plan_of(*ballot.outcome);
+  const auto [mean, error] = mean_of(ballot, before);
+  const double lr = plan.lr;
+  const double beta = plan.momentum;
   for (size_t i = 0; i < mean.size(); ++i) {
-    if (fragment_at(i, policy_.fragments) != fragment) {
+    if (!plan.covers(fragment_at(i, policy_.fragments))) {
       require(after.anchor[i] == before.anchor[i] && after.momentum[i] == before.momentum[i],
               "a round moved another fragment");
       continue;
@@ -130,7 +162,7 @@ void Reference::check_step(const Ballot& ballot, const State& before, const Stat
 
 // Calls sum small whole numbers, so they are exact.
 void Reference::check_call(Id ballot, const Values& result) const {
-  const auto& [parts, outcome] = ballots_.at(ballot);
+  const auto& [parts, outcome, residuals] = ballots_.at(ballot);
   for (size_t i = 0; i < result.size(); ++i) {
     double sum = 0;
     for (const Contributor& each : outcome.value().contributors)

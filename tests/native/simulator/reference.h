@@ -18,6 +18,7 @@ struct Part {
   std::shared_ptr<const Values> values;
   uint64_t weight = 0;
   Id from = 0;  // The state that it holds.
+  Values residual;
 };
 
 class Reference {
@@ -39,19 +40,22 @@ class Reference {
   void define(Id id, const State& state);
   // A state that has come from a round or a transfer.
   void check_state(Id id, const State& state);
+  void check_residual(const Outcome& outcome, Id island, const Values& before, const Values& after);
   void check_call(Id ballot, const Values& result) const;
 
  private:
   struct Ballot {
     std::map<Id, Part> parts;  // By island.
     std::optional<Outcome> outcome;
+    std::map<Id, Values> residuals;  // That it has left, as far as they have been seen.
   };
   struct Mean {
     std::vector<double> values;
     double error = 0;  // The most that codecs and floats can change any of them.
   };
 
-  [[nodiscard]] Mean mean_of(const Ballot& ballot, const State& before, size_t fragment) const;
+  [[nodiscard]] RoundPlan plan_of(const Outcome& outcome) const;
+  [[nodiscard]] Mean mean_of(const Ballot& ballot, const State& before) const;
   void check_step(const Ballot& ballot, const State& before, const State& after) const;
 
   Policy policy_;

@@ -7,7 +7,7 @@ namespace {
 void choose_codecs(Policy& policy, Dice& dice) {
   const bool exact = dice.one_in(2);
   policy.codec_up = static_cast<CodecId>(exact ? 0 : dice.below(codecs().size()));
-  policy.codec_down = static_cast<CodecId>(exact ? 0 : dice.below(codecs().size()));
+  policy.codec_down = static_cast<CodecId>(exact ? 0 : dice.below(codecs().size() - 1));
 }
 
 }  // namespace
@@ -25,10 +25,24 @@ Policy random_policy(Dice& dice) {
   return policy;
 }
 
+// The tuner is free in most of its choices. The last of the model's fragments is empty at first.
+Policy tuned_policy(Dice& dice) {
+  Policy policy = random_policy(dice);
+  policy.tuned = true;
+  policy.given = {.period = policy.period_steps == 0 || dice.one_in(3),
+                  .fragments = dice.one_in(5),
+                  .overlap = dice.one_in(5),
+                  .codec = dice.one_in(2)};
+  if (!policy.given.fragments) policy.fragments = kFirstParameters + 1;
+  if (!policy.given.overlap) policy.overlap = 0;
+  return policy;
+}
+
 void choose_training(Conditions& conditions, Dice& dice) {
   Policy& policy = conditions.policy = random_policy(dice);
   conditions.gradients = dice.one_in(5);
   if (!conditions.gradients) return;
+  if (policy.codec_up == CodecId::int2) policy.codec_up = CodecId::int8;
   policy.period_steps = policy.fragments = 1;
   policy.period_seconds = 0;
   policy.overlap = dice.below(2);
@@ -50,6 +64,9 @@ Conditions any_diloco(uint64_t seed) {
 std::unique_ptr<World> running(uint64_t seed, Conditions conditions, bool verbose) {
   Dice dice(~seed);
   choose_codecs(conditions.policy, dice);
+  if (conditions.gradients && conditions.policy.codec_up == CodecId::int2) {
+    conditions.policy.codec_up = CodecId::int8;
+  }
   conditions.verbose = verbose;
   auto world = std::make_unique<World>(seed, std::move(conditions));
   world->launch_all();

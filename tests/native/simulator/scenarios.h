@@ -13,12 +13,14 @@ struct Scenario {
 std::vector<Scenario> random_scenarios();
 std::vector<Scenario> membership_scenarios();
 std::vector<Scenario> training_scenarios();
+std::vector<Scenario> tuning_scenarios();
 std::vector<Scenario> state_scenarios();
 std::vector<Scenario> join_scenarios();
 std::vector<Scenario> route_scenarios();
 
 // Draws a DiLoCo policy: codecs, fragments, overlap, and a period of steps or of time.
 Policy random_policy(Dice& dice);
+Policy tuned_policy(Dice& dice);
 // Draws the mode too, for a run with no end.
 void choose_training(Conditions& conditions, Dice& dice);
 // Two or three islands, in any mode; and three with DiLoCo. All of them are needed for a start.

@@ -33,6 +33,7 @@ Script::Script(Site& site, const std::optional<Checkpoint>& checkpoint,
   } else if (checkpoint) {
     own_ = *checkpoint;
     ask(&Schedule::restore, std::optional(own_.schedule));
+    if (conditions.policy.tuned) own_.timetable.take_back_round();
     site.update([&](IslandProtocol& island) { island.claim_index(own_.index); });
     if (own_.damaged) {
       own_.state.anchor.front() = NAN;
@@ -186,7 +187,7 @@ bool Script::wants_revision() {
          environment_.dice.one_in(kRoundsPerRequest);
 }
 
-void Script::submit_round(Operation operation, size_t fragment, uint64_t weight) {
+void Script::submit_round(Operation operation, const RoundPlan& plan, uint64_t weight) {
   if (operation.revises) {
     // Loaded weights revise the state and leave the model as it is.
     operation.note = std::to_string(own_.parameters + environment_.dice.below(2));
@@ -196,16 +197,17 @@ void Script::submit_round(Operation operation, size_t fragment, uint64_t weight)
   for (Local& local : locals_) {
     for (size_t i = 0; i < local.staged.size(); ++i)
       local.staged[i] = own_.sent[local.positions[i]];
-    requests.push_back({.operation = operation, .input = {arrays_of(local, fragment)}});
+    requests.push_back({.operation = operation, .input = {arrays_of(local, plan)}});
   }
-  submit(round_, std::move(requests), {std::make_shared<Values>(own_.sent), weight});
+  submit(round_, std::move(requests),
+         {std::make_shared<Values>(own_.sent), weight, 0, own_.residual});
 }
 
-ShardArrays Script::arrays_of(Local& local, size_t fragment) {
+ShardArrays Script::arrays_of(Local& local, const RoundPlan& plan) {
   const LocalModel& model = *local.model;
   ShardArrays arrays(model.shards.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
-    if (model.offer.model.parameters[model.shards[i].parameter].fragment != fragment) continue;
+    if (!plan.covers(model.offer.model.parameters[model.shards[i].parameter].fragment)) continue;
     arrays[i].data = reinterpret_cast<std::byte*>(&local.staged[model.offsets[i]]);
   }
   return arrays;
@@ -301,6 +303,7 @@ void Script::rebuild(size_t parameters, uint64_t new_values) {
   for (Values* each : {&own_.weights, &own_.sent, &own_.state.anchor, &own_.state.momentum}) {
     each->resize(count);
   }
+  if (!own_.residual.empty()) own_.residual.resize(count);
   own_.parameters = parameters;
   if (!own_.damaged)
     ask(&Schedule::set_state_id, mix(schedule().version().id, digest(own_.state.anchor, 0)));
@@ -324,7 +327,8 @@ void Script::call() {
     requests.push_back(request_for({.kind = CallKind::all_reduce,
                                     .data = data,
                                     .dtype = DType::float32,
-                                    .purpose = calls_.front()}));
+                                    .purpose = calls_.front(),
+                                    .excuses = !calls_.front().empty()}));
     requests.back().operation.note = std::to_string(calls_since_round_);
   }
   calls_since_round_ += calls_.front().empty() ? 1 : 0;

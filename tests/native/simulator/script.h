@@ -20,7 +20,8 @@ struct Checkpoint {
   size_t parameters = kFirstParameters;
   State state;
   Values weights;
-  Values sent;  // What the round in flight was given.
+  Values sent;      // What the round in flight was given.
+  Values residual;  // Empty until a round has left one.
   Timetable timetable;
   int32_t index = -1;
   uint64_t step = 0;          // Of the run.
@@ -55,6 +56,8 @@ class Script {
   [[nodiscard]] bool finished() const { return schedules_.front()->finished(); }
   [[nodiscard]] bool has_shared_every_step() const { return own_.timetable.all_sent(); }
 
+  uint64_t losses = 0;                          // Times that it has lost its steps since it joined,
+  uint64_t returns = 0;                         // and caught up without losing them.
   Time training_until{};                        // It begins nothing before then.
   std::function<float(size_t parameter)> rate;  // If set, a factor for its steps.
 
@@ -102,12 +105,13 @@ class Script {
   // Saves a checkpoint, lets a step's time pass, and returns the gradient at these weights.
   Values take_step(const Values& weights);
   bool wants_revision();
-  // Gives one fragment of `own_.sent` to the ranks. `weight` is by the script's own count.
-  void submit_round(Operation operation, size_t fragment, uint64_t weight);
+  // Gives the plan's fragments of `own_.sent` to the ranks. `weight` is by the script's own count.
+  void submit_round(Operation operation, const RoundPlan& plan, uint64_t weight);
   void call_beside_round();
+  [[nodiscard]] bool round_is_over() const { return is_over(round_); }
   void await_round() { awaited_ = &round_; }
 
-  static ShardArrays arrays_of(Local& local, size_t fragment);
+  static ShardArrays arrays_of(Local& local, const RoundPlan& plan);
   // Puts the ranks' arrays together. Replicas must be equal.
   [[nodiscard]] Values gather(const std::function<std::span<const float>(size_t rank)>& of) const;
 

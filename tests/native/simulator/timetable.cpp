@@ -9,6 +9,10 @@ namespace zeroband::simulation {
 
 Timetable::Timetable(const Policy& policy) : policy_(policy), unsent_(policy.fragments) {}
 
+RoundPlan Timetable::fragments() const {
+  return policy_.tuned ? plan_ : RoundPlan{static_cast<uint32_t>(round_ % policy_.fragments)};
+}
+
 // Fragment f is due once (f + 1) / fragments of the period has passed, rounded down.
 uint64_t Timetable::gap() const {
   constexpr uint64_t kStepsToLearnThePace = 4;
@@ -26,23 +30,39 @@ uint64_t Timetable::steps_in(double seconds, double pace) const {
 }
 
 void Timetable::on_step() {
-  require(in_flight_ || since_round_ < gap(), "a round began late");
-  require(!in_flight_ || (overlapped_ && since_round_ < policy_.overlap), "a round landed late");
+  const uint64_t overlap =
+      policy_.tuned ? std::max(plan_.overlap, plan_.most_overlap) : policy_.overlap;
+  require(in_flight_ || since_round_ < (policy_.tuned ? plan_.gap : gap()), "a round began late");
+  require(!in_flight_ || (overlapped_ && since_round_ < overlap), "a round landed late");
   require(!displaced_, "the round that a revision took the place of was never held");
   since_round_ += 1;
   for (uint64_t& steps : unsent_) steps += 1;
 }
 
 void Timetable::send(const Operation& operation) {
-  in_flight_ = std::exchange(unsent_[fragment()], 0);
+  in_flight_ = 0;
+  for (uint32_t each = 0; each < unsent_.size(); ++each) {
+    if (fragments().covers(each))
+      in_flight_ = std::max(*in_flight_, std::exchange(unsent_[each], 0));
+  }
   displaced_ = false;
-  require(operation.weight == in_flight_, "a round's weight is not the steps behind its fragment");
+  require(std::max(operation.weight, operation.undiscounted) == in_flight_,
+          "a round's weight is not the steps behind its fragment");
+  require((operation.weight == 0) == (in_flight_ == 0), "stale steps count for nothing");
+}
+
+void Timetable::give_back(uint64_t weight) {
+  for (uint32_t each = 0; each < unsent_.size(); ++each) {
+    if (fragments().covers(each)) unsent_[each] += weight;
+  }
 }
 
 void Timetable::on_begin(const Operation& operation, bool overlapped, bool closing) {
-  require(closing || since_round_ >= gap(), "a round began early");
-  require(overlapped == (!closing && policy_.overlap > 0), "a round has the wrong overlap");
-  require(operation.steps == since_round_, "a round counts the wrong steps as work");
+  if (!policy_.tuned) {
+    require(closing || since_round_ >= gap(), "a round began early");
+    require(overlapped == (!closing && policy_.overlap > 0), "a round has the wrong overlap");
+    require(operation.steps == since_round_, "a round counts the wrong steps as work");
+  }
   send(operation);
   steps_in_flight_ = std::exchange(since_round_, 0);
   overlapped_ = overlapped;
@@ -56,7 +76,8 @@ void Timetable::on_begin_again(const Operation& operation, bool at_total) {
 }
 
 void Timetable::on_wait(bool closing) const {
-  require(closing || !overlapped_ || since_round_ >= policy_.overlap, "a round landed early");
+  require(closing || !overlapped_ || plan_.most_overlap != 0 || since_round_ >= policy_.overlap,
+          "a round landed early");
 }
 
 void Timetable::move_to(const StateVersion& state, bool may_displace) {
@@ -67,9 +88,9 @@ void Timetable::move_to(const StateVersion& state, bool may_displace) {
 void Timetable::on_round(const Outcome& outcome, double pace) {
   const std::optional<uint64_t> weight =
       std::exchange(in_flight_, std::nullopt);  // None for a poll.
-  if (outcome.state.revising) unsent_[fragment()] += weight.value_or(0);
+  if (outcome.state.revising) give_back(weight.value_or(0));
   move_to(outcome.state, weight.has_value());
-  if (policy_.period_steps != 0 || pace == 0 || outcome.state.revising) return;
+  if (policy_.tuned || policy_.period_steps != 0 || pace == 0 || outcome.state.revising) return;
   // The slowest island takes a whole number of steps, and the others fill the same time.
   double slowest = 0;
   for (const Contributor& each : outcome.contributors) slowest = std::max(slowest, each.pace);
@@ -86,9 +107,18 @@ void Timetable::on_join(const Outcome& outcome, bool starts_over) {
 
 void Timetable::take_back_round() {
   if (!in_flight_) return;
-  unsent_[fragment()] += *std::exchange(in_flight_, std::nullopt);
+  give_back(*std::exchange(in_flight_, std::nullopt));
   since_round_ += steps_in_flight_;
 }
+
+void Timetable::keep_steps() { give_back(std::exchange(in_flight_.value(), 0)); }
+
+void Timetable::on_probe() {
+  in_flight_ = steps_in_flight_ = 0;
+  overlapped_ = false;
+}
+
+void Timetable::start_gap() { since_round_ = 0; }
 
 void Timetable::forget_steps() { std::ranges::fill(unsent_, 0); }
 

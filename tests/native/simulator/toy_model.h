@@ -28,8 +28,8 @@ constexpr size_t kFirstParameters = 3;
 
 size_t values_in(size_t parameters);
 size_t parameter_at(size_t position);
-inline size_t fragment_at(size_t position, uint32_t fragments) {
-  return parameter_at(position) % fragments;
+inline uint32_t fragment_at(size_t position, uint32_t fragments) {
+  return static_cast<uint32_t>(parameter_at(position) % fragments);
 }
 
 Model toy_model(size_t parameters, uint32_t fragments);
