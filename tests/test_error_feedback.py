@@ -30,7 +30,7 @@ class WithFeedback(reference.DiLoCo):
 
 def test_the_residual_survives_a_redo_and_a_change_of_members(cluster):
     def spoil(script):
-        script.model.head.bias.detach().fill_(torch.nan)
+        script.model.module.head.bias.detach().fill_(torch.nan)
 
     cluster.settings |= {"codec": "int2", "min_islands": 3}
     a, b, c = islands = [cluster.island(name, 2 if name == "a" else 1) for name in "abc"]

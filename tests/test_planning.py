@@ -75,24 +75,26 @@ def test_the_header_of_format_version_2():
     saved = record.decode(header)
     assert (saved.round, saved.sent_at) == (1001, (8,))
     assert vars(saved.plan) == {
-        **{"fragment": 0, "gap": 30, "seconds": 2.5, "overlap": 1},
+        **{"fragment": 0, "flags": 0, "gap": 30, "seconds": 2.5, "overlap": 1},
         **{"codec_up": 3, "codec_down": 2, "lr": 0.5, "momentum": 0.75},
     }
     assert (saved.peak, saved.loaded, saved.run) == (0, 0, 0)
     assert record.checksums_in(header) == (0, 0, 0)
 
 
-def _header_of_format_3():
-    numbers = [3, 0x5A45524F42414E45, 0, 1, -2, 3, 1001, 5, 6, 2, 1, 9, 8, 30, 0, 0, 0, 1, 8]
-    plan = [0, 30, 0x4004000000000000, 1, 3, 2, 0x3FE0000000000000, 0x3FE8000000000000]
+def _header(version=3, flags=0):
+    numbers = [version, 0x5A45524F42414E45, 0, 1, -2, 3, 1001, 5, 6, 2, 1, 9, 8, 30, 0, 0, 0, 1, 8]
+    plan = [flags << 32, 30, 0x4004000000000000, 1, 3, 2, 0x3FE0000000000000, 0x3FE8000000000000]
     numbers += [0] * (82 - len(numbers)) + plan + [-7, 11, 0x3FD0000000000000, 99 << 32 | 4, 0]
     numbers.append(1 + zlib.crc32(struct.pack("<95q", *numbers)))
     numbers[2], numbers[94] = 77, 13
     return torch.tensor(numbers)
 
 
-def test_the_header_of_format_version_3():
-    saved = record.decode(header := _header_of_format_3())
+@pytest.mark.parametrize(("version", "flags"), [(3, 0), (4, 3)])
+def test_the_header_since_format_version_3(version, flags):
+    saved = record.decode(header := _header(version, flags))
+    assert record.flags_of(saved) == flags
     assert (saved.round, saved.plan.lr, saved.peak, saved.loaded, saved.run) == (
         1001,
         0.5,
@@ -101,12 +103,12 @@ def test_the_header_of_format_version_3():
         99,
     )
     assert (checksums := record.checksums_in(header)) == (2**64 - 7, 11, 13)
-    assert torch.equal(record.encode(saved, 77, checksums), header)
+    assert torch.equal(record.encode(saved, 77, checksums), _header(4, flags))
 
 
 @given(st.sampled_from([*range(3, 94), 95]), st.integers(0, 62))
 def test_a_flipped_bit_in_a_header_is_found(position, bit):
-    header = _header_of_format_3()
+    header = _header()
     header[position] ^= 1 << bit
     with pytest.raises(record.DamageError):
         record.decode(header)

@@ -263,7 +263,7 @@ def test_a_relay_holds_no_data_and_a_bounded_number_of_connections(cluster):
             for purpose in (proxy.PARK, proxy.RELAY)
         )
         for end in (sink, source):
-            assert end.makefile("rb").read(9) == b"ZBND\x05\x00\x00\x00\x00"
+            assert end.makefile("rb").read(9) == b"ZBND\x06\x00\x00\x00\x00"
         data, sent = memoryview(random.Random(0).randbytes(64 << 20)), 0
         source.settimeout(0.3)
         with pytest.raises(TimeoutError):  # Nobody reads, so the sender is held back.

@@ -83,6 +83,7 @@ def test_an_island_that_pauses_holds_nobody_up_and_loses_nothing(cluster, tmp_pa
         island.start(Script.join, layout)
     pause_and_return(islands, tmp_path / "stop")
     assert_replays(islands, together(islands, share))
+    assert not any("ROUND_TIMEOUT" in each.log for each in islands)
     assert "c is late" in a.log and "has caught up" in c.log
     assert not any("are lost" in each.log for each in islands)
     lines = list(replay.rounds_in(c.log).values())

@@ -25,6 +25,11 @@ void DiLoCoSchedule::count_steps(uint64_t count, double seconds) {
   timed_steps_ += 1;
 }
 
+void DiLoCoSchedule::sync() {
+  sync_rounds_ = policy_.tuned ? 1 : policy_.fragments;
+  synced_at_ = global_step();
+}
+
 bool DiLoCoSchedule::awaits_arrival() const {
   return in_flight_ && overlapped_ && !arrived_ && version_.plan.most_overlap != 0;
 }
@@ -105,6 +110,7 @@ void DiLoCoSchedule::add_tuning(Operation& operation) {
   operation.own_steps = counts_.steps;
   operation.joined_at = joined_at_;
   operation.syncs = sync_rounds_ > 0;
+  operation.synced_at = operation.syncs ? synced_at_ : 0;
   operation.in_lockstep = in_lockstep_;
   if (operation.weight == 0) return;
   operation.steps += uncounted_;
@@ -160,7 +166,7 @@ void DiLoCoSchedule::follow_the_run(const Outcome& outcome, uint64_t position, b
   ahead_ = ahead < -kStepsOfSlack || (was_away && !outcome.keeps_steps) ? 0 : ahead;
   const Contributor* own = outcome.find(island_);
   if (own != nullptr && own->weight > 0) uncounted_ = 0;
-  if (own != nullptr && waits_for_slower(outcome)) {
+  if (own != nullptr && is_waited_for(outcome, own->joined_at + own->own_steps)) {
     const uint64_t script_step = std::max(own->joined_at + own->own_steps, version_.step);
     ahead_ = std::min(ahead_, static_cast<int64_t>(script_step - version_.step));
   }

@@ -27,7 +27,7 @@ class DiLoCoSchedule final : public Schedule {
   // The script makes calls on the global group, so all islands must take the same steps.
   void keep_in_lockstep() { in_lockstep_ = true; }
   // Rounds are to follow until all islands have the same weights.
-  void sync() { sync_rounds_ = policy_.tuned ? 1 : policy_.fragments; }
+  void sync();
   [[nodiscard]] bool is_last_of_sync() const { return sync_rounds_ == 1; }
   // The round in flight lands after any step by which it has arrived. The caller tells every rank's
   // schedule of that at the same step.
@@ -80,6 +80,7 @@ class DiLoCoSchedule final : public Schedule {
   double host_seconds_ = 0;
   bool in_lockstep_ = false;
   bool arrived_ = false;
+  uint64_t synced_at_ = 0;
   uint64_t joined_at_ = 0;     // The run's steps before this script's first.
   uint64_t uncounted_ = 0;     // Steps from before it last caught up, which no round has as work.
   uint64_t stale_until_ = 0;   // Its step at that time,

@@ -267,19 +267,23 @@ class Planner {
   Measured measured_;
 };
 
-// A sync() waits for the islands that are slower, until they too are at that step or beyond it.
+// A sync() waits for each other island's, until that is plainly not coming: the script has passed
+// this one's step, and the run has gone on for a period.
 bool is_complete(const Policy& policy, const RoundFacts& facts, const StateVersion& state) {
   if (state.plan.probe != 0 || state.plan.span != policy.fragments) return false;
   if (facts.away + facts.returned > 0) return false;
   uint64_t wanted = 0;
+  uint64_t until = 0;
   for (const Report* each : facts.reports) {
     const Operation& own = *each->operation;
     if (own.syncs) wanted = std::max(wanted, own.script_step());
+    if (own.syncs) until = std::max(until, own.synced_at + state.tuning.choice.period);
   }
   return !state.tuning.choice.own_pace ||
          std::ranges::all_of(facts.reports, [&](const Report* each) {
            const Operation& own = *each->operation;
-           return each->adopted || own.gathers() || own.script_step() > wanted;
+           return each->adopted || own.gathers() || wanted + until == 0 ||
+                  (own.script_step() > wanted && own.position > until);
          });
 }
 
@@ -328,9 +332,11 @@ std::string plan_next_round(const Offer& offer, const RoundFacts& facts, Outcome
   return Planner(offer, facts, outcome).run();
 }
 
-bool waits_for_slower(const Outcome& outcome) {
+bool is_waited_for(const Outcome& outcome, uint64_t script_step) {
   return outcome.plan && outcome.plan->seconds != 0 &&
-         std::ranges::any_of(outcome.contributors, &Contributor::syncs);
+         std::ranges::any_of(outcome.contributors, [&](const Contributor& each) {
+           return each.syncs && script_step <= each.joined_at + each.own_steps;
+         });
 }
 
 uint64_t gap_after(const Outcome& outcome, Id island) {

@@ -30,8 +30,9 @@ void start_tuning(const Policy& policy, StateVersion& state);
 void judge_round(const Policy& policy, const RoundFacts& facts, Outcome& outcome);
 std::string plan_next_round(const Offer& offer, const RoundFacts& facts, Outcome& outcome);
 
-// Some island is in a sync(). The steps that slower ones take meanwhile do not move the run on.
-bool waits_for_slower(const Outcome& outcome);
+// Some island is in a sync() that a script at this step has yet to pass. Its steps then make up
+// what it lacks, and do not move the run on.
+bool is_waited_for(const Outcome& outcome, uint64_t script_step);
 // The steps that an island takes from the outcome's round to the next.
 uint64_t gap_after(const Outcome& outcome, Id island);
 // The same for an island that has taken the run's state within the outcome's round.

@@ -86,7 +86,8 @@ void count_round(const Islands& voters, Time length, Outcome& outcome) {
       end = std::max(end, operation.total);
     if (round_weight(*voter) == 0 || operation.steps == 0) continue;
     state.work += operation.steps;
-    const uint64_t limit = waits_for_slower(outcome) ? operation.script_step() : UINT64_MAX;
+    const uint64_t limit =
+        is_waited_for(outcome, operation.script_step()) ? operation.script_step() : UINT64_MAX;
     step =
         std::max(step, tuned ? std::min(operation.position, limit) : state.step + operation.steps);
     workers.push_back(voter->name());

@@ -44,6 +44,7 @@ struct Operation {
   uint64_t joined_at = 0;     // and those of the run before that.
   double host_seconds = 0;    // What its previous round took from the training thread.
   bool syncs = false;         // The script waits in sync().
+  uint64_t synced_at = 0;     // The step of the run at which it began to.
   bool in_lockstep = false;   // The script makes calls, so all islands must take the same steps.
 
   // Where the script would be, had it been in the run from its start.
@@ -54,7 +55,7 @@ struct Operation {
 };
 ZEROBAND_RECORD(Operation, kind, signature, weight, steps, note, revises, total, closing, pace,
                 yields, excuses, undiscounted, position, own_steps, joined_at, host_seconds, syncs,
-                in_lockstep)
+                synced_at, in_lockstep)
 
 // What the tuner needs to know of an all-reduce. Those of an island's ranks add up.
 struct Sums {

@@ -153,7 +153,7 @@ void versions_must_overlap() {
   BOOST_TEST_EQ(rejection_of({.oldest_version = newest, .newer_versions = 9}, false), "");
   const std::string text =
       rejection_of({.oldest_version = static_cast<uint16_t>(newest + 1)}, false);
-  BOOST_TEST(text.find("Upgrade zeroband-ext wherever it speaks version 5") != std::string::npos);
+  BOOST_TEST(text.find("Upgrade zeroband-ext wherever it speaks version 6") != std::string::npos);
 }
 
 }  // namespace

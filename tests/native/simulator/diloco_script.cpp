@@ -56,7 +56,8 @@ class DiLoCoScript final : public Script {
     const Values gradient = take_step(own_.weights);
     for (size_t i = 0; i < gradient.size(); ++i) own_.weights[i] -= gradient[i];
     own_.timetable.on_step();
-    ask(&DiLoCoSchedule::count_steps, uint64_t{1}, pace_);
+    const std::chrono::duration<double> taken = training_until - environment_.now();
+    ask(&DiLoCoSchedule::count_steps, uint64_t{1}, schedule().policy().tuned ? taken.count() : pace_);
 
     if (ask(&DiLoCoSchedule::awaits_arrival) && round_is_over()) ask(&DiLoCoSchedule::note_arrival);
     has_stepped_ = true;
