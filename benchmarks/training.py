@@ -13,6 +13,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -232,16 +233,23 @@ def _row(name: str, case: Case, runs: list[list[Trace]]) -> Row:
     return row
 
 
+def _rows(name: str) -> list[Row]:
+    case = CASES[name]
+    rows = [_row(name, case, [_run(_zeroband, case) for _ in range(REPEATS)])]
+    if not case.falls:  # The baseline: one setting, at its default, turns the tuner off.
+        rows.append(_row(f"{name}, fixed", case, [_run(_zeroband, case, sync_every=30)]))
+    print(rows, flush=True)
+    return rows
+
+
 def measure() -> list[Row]:
-    rows = []
-    for name, case in CASES.items():
-        rows.append(_row(name, case, [_run(_zeroband, case) for _ in range(REPEATS)]))
-        if not case.falls:  # The baseline: one setting, at its default, turns the tuner off.
-            rows.append(_row(f"{name}, fixed", case, [_run(_zeroband, case, sync_every=30)]))
-        print(rows[-2:], flush=True)
-    name, case = next(iter(CASES.items()))
+    name, *others = CASES
+    rows, case = _rows(name), CASES[name]
     # torchft's quantisation needs a GPU, so it sends float32.
     for fragments, overlap in ((3, 9), (5, 5)):
         traces = _run(_torchft, case, fragments=fragments, overlap=overlap)
         rows.append(_row(f"torchft, {fragments} fragments, overlap {overlap}", case, [traces]))
-    return rows
+    print(rows[-2:], flush=True)
+    with ThreadPoolExecutor(2) as pool:  # They mostly sleep. The longest go first.
+        found = list(pool.map(_rows, reversed(others)))
+    return rows + [row for each in reversed(found) for row in each]

@@ -1,18 +1,15 @@
 """An island that is behind the run follows the run's learning-rate schedule, or says so."""
 
+import functools
 import logging
 import time
-from types import SimpleNamespace
 
 import pytest
-import torch
 from torch.optim import lr_scheduler as schedulers
 
 from tests.support.cluster import together
-from zeroband_ext._session import process_state
-from zeroband_ext._training.lr_schedule import ScheduleFollower
+from tests.support.lagging import POSITIONS, TOTAL, Island
 
-TOTAL = 200
 # How each is made, and how often the script steps it after its step number n.
 SCHEDULES = {
     "linear": (lambda o: schedulers.LambdaLR(o, lambda step: 1 - step / TOTAL), lambda n: 1),
@@ -33,43 +30,11 @@ SCHEDULES = {
     "for each process": (lambda o: schedulers.ExponentialLR(o, 0.999), lambda n: 4),
     "for each epoch": (lambda o: schedulers.ExponentialLR(o, 0.9), lambda n: n % 5 == 0),
 }
-POSITIONS = {"late": lambda n: n + 120, "slow": lambda n: 2 * n}
-
-
-class Island:
-    """Stands for a trainer. Its position in the run follows from its own step."""
-
-    def __init__(self, position, total=TOTAL):
-        self.position = position
-        self.schedule = SimpleNamespace(
-            steps=0, global_step=0, total=total, pinned=False, finished=False
-        )
-        self.settings = SimpleNamespace(tuned=True)
-        self.optimizer = torch.optim.SGD([weight := torch.zeros(1, requires_grad=True)], 1, 0.9)
-        self.structure = SimpleNamespace(local_parameters={weight})
-        self.lr_schedule = ScheduleFollower(self)
-
-    def rates(self, after_step):
-        """After each of the script's steps."""
-        rates = []
-        for step in range(1, TOTAL + 1):
-            self.optimizer.step()
-            self.lr_schedule.watch(self.optimizer)
-            self.schedule.steps, self.schedule.global_step = step, min(self.position(step), TOTAL)
-            self.lr_schedule.after_step()
-            after_step(step)
-            rates.append(self.optimizer.param_groups[0]["lr"])
-        return rates
 
 
 @pytest.fixture
 def island_at(monkeypatch):
-    def make(*arguments):
-        island = Island(*arguments)
-        monkeypatch.setattr(process_state, "current", SimpleNamespace(trainer=island))
-        return island
-
-    return make
+    return functools.partial(Island, monkeypatch)
 
 
 @pytest.fixture

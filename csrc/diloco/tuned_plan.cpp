@@ -178,7 +178,7 @@ class Planner {
   }
 
   void judge_waits() {
-    if (facts_.away + facts_.returned > 0) return retune(std::nullopt, "an island was late");
+    if (facts_.away > 0) return retune(std::nullopt, "an island was late");
     if (voters() < 2 || gathers()) return;
     double spread = 0;
     for (const Contributor& each : outcome_.contributors) spread = std::max(spread, each.late);
