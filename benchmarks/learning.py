@@ -21,8 +21,8 @@ from examples import bytelm
 PRETRAINED = "distilbert/distilgpt2"
 # On a scaled link a step lasts this long, and so does a round trip. In the time of one, the link
 # carries the same part of the model as it does in the benchmark of time.
-STEP_SECONDS = 0.05
-LARGE_MODEL, LARGE_STEP_SECONDS = 25e6, 0.1
+STEP_SECONDS = 0.1
+LARGE_MODEL = 25e6
 PACKET_BYTES = 1500
 
 
@@ -157,7 +157,7 @@ def on_islands(run: Run) -> Result:
         if run.megabits:
             internet = stack.enter_context(wan.Wan())
             values = sum(each.numel() for each in TASKS[run.task].model().parameters())
-            scale = values / LARGE_MODEL * LARGE_STEP_SECONDS / STEP_SECONDS
+            scale = values / LARGE_MODEL
             for number in range(1, run.islands + 1):
                 internet.link(number, run.megabits * scale, round_trip=STEP_SECONDS)
                 internet.limit_packets(number, PACKET_BYTES)

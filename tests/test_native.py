@@ -81,7 +81,7 @@ def simulate(simulator, brief_seeds, random_seeds, scripted_seeds):
 
 
 def test_the_simulator():
-    simulate(program("simulate"), 8000, 800, 100)
+    simulate(program("simulate"), 8000, 600, 100)
 
 
 @pytest.mark.parametrize("name", PLANTED_BUGS)

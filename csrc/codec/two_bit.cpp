@@ -50,7 +50,7 @@ ZEROBAND_INLINE void encode_block(const float* __restrict block, size_t count, s
   auto* __restrict body = reinterpret_cast<uint8_t*>(out + sizeof(magnitudes));
   const size_t quarter = quarter_of(count);
   const auto code = [&](size_t i) ZEROBAND_INLINE_LAMBDA {
-    return pick(std::abs(block[i]) > edge, kLarge, 0) | (bits_of(block[i]) >> 31) * kNegative;
+    return pick(std::abs(block[i]) > edge, kLarge, 0) | ((bits_of(block[i]) >> 31) * kNegative);
   };
   for (size_t i = 0; i < quarter; ++i) {
     body[i] = static_cast<uint8_t>(code(i) | code(quarter + i) << 2 | code((2 * quarter) + i) << 4 |

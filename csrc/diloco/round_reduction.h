@@ -69,7 +69,7 @@ class RoundReduction final : public Reduction {
   [[nodiscard]] const Codec& codec_for(FrameType type) const {
     return type == FrameType::result ? down_ : up_;
   }
-  std::pair<Buffer, Summary> contribution_to(size_t chunk) const;
+  [[nodiscard]] std::pair<Buffer, Summary> contribution_to(size_t chunk) const;
   void add_residual(std::span<const Segment> segments, std::span<float> values) const;
 
   std::shared_ptr<const Mode> mode_;

@@ -96,7 +96,7 @@ class Planner {
 
   std::string run() {
     const Choice before = tuning_.choice;
-    const bool was_tuned = !tuning_.reason.empty();
+    const bool was_tuned = tuning_.adapted;
     uint32_t probe = 0;
     if (!tuning_.pinned && measured_.pace > 0) {
       take_samples();
@@ -110,8 +110,14 @@ class Planner {
         judge_waits();
       }
     }
+    if (!tuning_.pinned && !tuning_.adapted) {
+      tuning_.choice = starting_choice(policy_, outcome_.state.islands);
+      if (tuning_.choice != before) {
+        tuning_.reason = std::to_string(outcome_.state.islands) + " islands are at work";
+      }
+    }
     outcome_.state.plan = next_plan(probe);
-    if (tuning_.reason.empty() || (was_tuned && tuning_.choice == before)) return "";
+    if (was_tuned == tuning_.adapted && tuning_.choice == before) return "";
     return "new plan: " + describe(tuning_.choice) + "; " + tuning_.reason;
   }
 
@@ -153,7 +159,7 @@ class Planner {
     // No round beats its link, so the fastest tells most about it.
     const std::vector<double>& samples = tuning_.seconds_per_byte;
     measured_.seconds_per_byte = samples.empty() ? probed : std::ranges::min(samples);
-    if (tuning_.reason.empty() || gathers()) return;
+    if (!tuning_.adapted || gathers()) return;
     double host = 0;
     for (const Report* each : facts_.reports) host = std::max(host, each->operation->host_seconds);
     add_sample(tuning_.host_seconds, host * tuning_.choice.rounds, kHostSamples);
@@ -203,6 +209,7 @@ class Planner {
     const Choice choice = choose(policy_, measured_, current);
     if (choice == current) return;
     tuning_.choice = choice;
+    tuning_.adapted = true;
     tuning_.chosen_at = outcome_.state.round;
     tuning_.reason = (why.empty() ? "" : why + ": ") + describe(measured_);
   }
@@ -299,9 +306,10 @@ uint64_t own_gap(const RoundPlan& plan, const Contributor* own) {
 
 void start_tuning(const Policy& policy, StateVersion& state) {
   const bool pinned = state.tuning.pinned && !policy.given.tune;
-  state.tuning = {.pinned = pinned, .choice = starting_choice(policy)};
+  state.tuning = {.pinned = pinned, .choice = starting_choice(policy, pinned ? 1 : state.islands)};
   Policy whole = policy;
   whole.fragments = state.tuning.choice.rounds;
+  whole.period_steps = state.tuning.choice.period;
   RoundPlan& plan = state.plan = plan_for(whole, 0);
   if (!pinned) {
     plan.lr = policy.given.lr ? policy.lr : 1;

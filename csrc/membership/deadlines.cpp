@@ -133,6 +133,16 @@ class Enforcer {
     return now_ - since > std::chrono::duration<double>(grace);
   }
 
+  void excuse(IslandRecord& island, Time timeout) {
+    drop(island);
+    island.trails = false;
+    island.excuses += 1;
+    if (std::exchange(island.excused_until, now_ + timeout)) return;
+    roster_.log(
+        EventKind::late,
+        island.name() + " is late: going on without it. Its steps will count in a later round");
+  }
+
   void review_arrivals() {
     const Islands waiting = roster_.select(&IslandRecord::waits_for_others);
     if (waiting.empty()) return;
@@ -155,14 +165,7 @@ class Enforcer {
         roster_.log(EventKind::late,
                     island->name() + " is later than ZEROBAND_ROUND_TIMEOUT: going on without it");
       } else if (!fetches && may_go_on_without(*island, waiting)) {
-        drop(*island);
-        island->trails = false;
-        island->excuses += 1;
-        if (!std::exchange(island->excused_until, now_ + timeout)) {
-          roster_.log(EventKind::late, island->name() +
-                                           " is late: going on without it. Its steps will count "
-                                           "in a later round");
-        }
+        excuse(*island, timeout);
       } else if (!fetches && island->trails == true && longest_wait > roster_.last_transfer &&
                  !is_tuned(*island)) {
         drop(*island);
@@ -286,7 +289,7 @@ Islands missed_islands(Roster& roster) {
   });
   return roster.select([&](const IslandRecord& island) {
     return gathers && island.excused_until && island.view.role == Role::joining &&
-           !(island.report().ready && island.report().fetched == roster.state.id);
+           (!island.report().ready || island.report().fetched != roster.state.id);
   });
 }
 

@@ -85,7 +85,8 @@ ZEROBAND_RECORD(Choice, period, rounds, overlap, codec_up, codec_down, own_pace)
 struct Tuning {
   bool pinned = false;  // The run continues one from before there was a tuner, and is left alone.
   Choice choice;
-  std::string reason;      // For the choice. Empty while the run keeps its starting plan.
+  bool adapted = false;    // It has left the starting plan.
+  std::string reason;      // For the latest change.
   uint64_t chosen_at = 0;  // The round.
   double waited = 0;       // Under the starting plan: seconds in a period, as a moving average.
   // The latest few samples, the newest last.
@@ -93,6 +94,7 @@ struct Tuning {
   std::vector<double> host_seconds;  // For a period.
   bool operator==(const Tuning&) const = default;
 };
-ZEROBAND_RECORD(Tuning, pinned, choice, reason, chosen_at, waited, seconds_per_byte, host_seconds)
+ZEROBAND_RECORD(Tuning, pinned, choice, adapted, reason, chosen_at, waited, seconds_per_byte,
+                host_seconds)
 
 }  // namespace zeroband

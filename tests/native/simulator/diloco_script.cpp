@@ -57,7 +57,8 @@ class DiLoCoScript final : public Script {
     for (size_t i = 0; i < gradient.size(); ++i) own_.weights[i] -= gradient[i];
     own_.timetable.on_step();
     const std::chrono::duration<double> taken = training_until - environment_.now();
-    ask(&DiLoCoSchedule::count_steps, uint64_t{1}, schedule().policy().tuned ? taken.count() : pace_);
+    ask(&DiLoCoSchedule::count_steps, uint64_t{1},
+        schedule().policy().tuned ? taken.count() : pace_);
 
     if (ask(&DiLoCoSchedule::awaits_arrival) && round_is_over()) ask(&DiLoCoSchedule::note_arrival);
     has_stepped_ = true;
