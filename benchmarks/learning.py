@@ -70,7 +70,7 @@ class Run:
     steps: int
     seed: int = 0
     task: str = "example"
-    megabits: float = 0  # As for the large model. With 0, steps and loopback run at full speed.
+    megabits: float = 0  # As for the large model. With 0, islands meet on loopback.
     half_speed: bool = False  # The last island.
     settings: Mapping[str, Any] = field(default_factory=dict)
 
@@ -140,7 +140,7 @@ def _as_island(index: int, run: Run, coordinator: str) -> Result:
     size = {"min_islands": run.islands, "total_steps": run.steps}
     harness.join(coordinator=coordinator, token=harness.TOKEN, **size, **run.settings)
     slowness = 2 if run.half_speed and index == run.islands - 1 else 1
-    seconds = STEP_SECONDS * slowness if run.megabits else 0
+    seconds = STEP_SECONDS * slowness if run.megabits or run.half_speed else 0
     result = _train(run, lambda windows, step: _batch(run, windows, index, step), seconds, True)
     return Result(result.loss, result.seconds, plans[-1])
 

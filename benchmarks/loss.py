@@ -7,16 +7,31 @@ from dataclasses import replace
 from benchmarks import learning
 from benchmarks.harness import Row
 from benchmarks.learning import Run
+from zeroband_ext.cli import advice
 
 SEEDS = (0, 1, 2)
+# What rounds get of 200 Mbit/s in the benchmark of time, with its steps and round trip.
+BYTES_PER_SECOND = 140e6 / 8
+
+
+def _planned(run: Run) -> Run:
+    """Under the plan of the large model. On a link scaled to this one, messages would fill it."""
+    step = learning.STEP_SECONDS
+    plan = advice.advise(learning.LARGE_MODEL, step, BYTES_PER_SECOND, step, run.islands)
+    settings = {
+        name: getattr(plan, name) for name in ("sync_every", "fragments", "overlap", "codec")
+    }
+    return replace(run, settings={"tune": "auto", **settings})
+
+
 CASES = {
     "2 islands, 300 steps": Run(2, 300),
     "4 islands, 1,200 steps": Run(4, 1200),
     "8 islands, 1,800 steps": Run(8, 1800),
-    "2 islands, 300 steps, 200 Mbit/s": Run(2, 300, megabits=200),
-    "4 islands, 1,200 steps, 200 Mbit/s": Run(4, 1200, megabits=200),
-    "2 islands, 300 steps, one at half speed": Run(2, 300, megabits=200, half_speed=True),
-    "4 islands, 1,200 steps, one at half speed": Run(4, 1200, megabits=200, half_speed=True),
+    "2 islands, the plan at 200 Mbit/s": _planned(Run(2, 300)),
+    "4 islands, the plan at 200 Mbit/s": _planned(Run(4, 1200)),
+    "2 islands, one at half speed": Run(2, 300, half_speed=True),
+    "4 islands, one at half speed": Run(4, 1200, half_speed=True),
 }
 
 
@@ -24,7 +39,7 @@ def _rows(cases: dict[str, Run]) -> list[Row]:
     rows, known = [], dict[str, float]()
 
     def baseline(run: Run) -> float:
-        if (key := repr(run := replace(run, megabits=0))) not in known:
+        if (key := repr(run := replace(run, settings={}))) not in known:
             known[key] = learning.synchronous(run).loss
         return known[key]
 
@@ -37,7 +52,7 @@ def _rows(cases: dict[str, Run]) -> list[Row]:
             )
             synchronous, alone = map(list, pending)
         # Runs whose steps mostly sleep leave room for each other.
-        with ThreadPoolExecutor(len(runs) if case.megabits else 1) as pool:
+        with ThreadPoolExecutor(len(runs) if case.half_speed else 1) as pool:
             results = list(pool.map(learning.on_islands, runs))
         ours, single = (
             [100 * (loss / best - 1) for loss, best in zip(losses, synchronous, strict=True)]
@@ -50,7 +65,7 @@ def _rows(cases: dict[str, Run]) -> list[Row]:
                 "above it, %": statistics.mean(ours),
                 "each seed": ", ".join(f"{each:.1f}" for each in ours),
                 "one island alone": ", ".join(f"{each:.1f}" for each in single),
-                "last plan": statistics.mode(each.plan for each in results),
+                "plan": case.settings or statistics.mode(each.plan for each in results),
             }
         )
         print(rows[-1], flush=True)

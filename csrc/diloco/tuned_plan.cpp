@@ -74,9 +74,10 @@ uint32_t end_of_round(std::span<const double> offsets, uint32_t first, uint32_t 
 
 class Planner {
  public:
-  Planner(const Offer& offer, const RoundFacts& facts, Outcome& outcome)
+  Planner(const Offer& offer, const RoundFacts& facts, Samples& samples, Outcome& outcome)
       : policy_(offer.policy),
         facts_(facts),
+        samples_(samples),
         outcome_(outcome),
         last_(outcome.plan.value()),
         tuning_(outcome.state.tuning),
@@ -147,24 +148,26 @@ class Planner {
                           std::ranges::count(outcome_.contributors, 0U, &Contributor::weight) == 0;
     // A far smaller round than usual is mostly latency.
     const bool large = last_.probe != 0 || 4 * values * tuning_.choice.rounds >= measured_.values;
+    if (last_.probe != 0) samples_.seconds_per_byte.clear();  // They are of another model or start.
     double probed = 0;
     if (voters() > 1 && values > 0 && all_send && large && !facts_.shared_links) {
       const double bytes = values * wire_bytes(last_.codec_up, last_.codec_down, voters());
       if (last_.probe != 0) {
         probed = sending_time() / bytes;
       } else {
-        add_sample(tuning_.seconds_per_byte, sending_time() / bytes, link_samples());
+        add_sample(samples_.seconds_per_byte, sending_time() / bytes, link_samples());
       }
     }
     // No round beats its link, so the fastest tells most about it.
-    const std::vector<double>& samples = tuning_.seconds_per_byte;
+    const std::vector<double>& samples = samples_.seconds_per_byte;
     measured_.seconds_per_byte = samples.empty() ? probed : std::ranges::min(samples);
+    if (!tuning_.adapted) samples_.host_seconds.clear();
     if (!tuning_.adapted || gathers()) return;
     double host = 0;
     for (const Report* each : facts_.reports) host = std::max(host, each->operation->host_seconds);
-    add_sample(tuning_.host_seconds, host * tuning_.choice.rounds, kHostSamples);
-    if (tuning_.host_seconds.size() == kHostSamples) {
-      measured_.host_seconds = usual_of(tuning_.host_seconds);
+    add_sample(samples_.host_seconds, host * tuning_.choice.rounds, kHostSamples);
+    if (samples_.host_seconds.size() == kHostSamples) {
+      measured_.host_seconds = usual_of(samples_.host_seconds);
     }
   }
 
@@ -203,7 +206,7 @@ class Planner {
 
   void retune(const std::optional<Choice>& current, const std::string& why) {
     // A choice is judged only by a whole set of samples from under it, or it would follow noise.
-    const bool known = tuning_.seconds_per_byte.size() >= link_samples() &&
+    const bool known = samples_.seconds_per_byte.size() >= link_samples() &&
                        outcome_.state.round >= tuning_.chosen_at + link_samples();
     if (current && !known && current->own_pace != measured_.in_lockstep) return;
     const Choice choice = choose(policy_, measured_, current);
@@ -267,6 +270,7 @@ class Planner {
 
   const Policy& policy_;
   const RoundFacts& facts_;
+  Samples& samples_;
   Outcome& outcome_;
   const RoundPlan last_;
   Tuning& tuning_;
@@ -336,8 +340,9 @@ void judge_round(const Policy& policy, const RoundFacts& facts, Outcome& outcome
   plan.momentum = rates.momentum;
 }
 
-std::string plan_next_round(const Offer& offer, const RoundFacts& facts, Outcome& outcome) {
-  return Planner(offer, facts, outcome).run();
+std::string plan_next_round(const Offer& offer, const RoundFacts& facts, Samples& samples,
+                            Outcome& outcome) {
+  return Planner(offer, facts, samples, outcome).run();
 }
 
 bool is_waited_for(const Outcome& outcome, uint64_t script_step) {

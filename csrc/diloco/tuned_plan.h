@@ -22,13 +22,20 @@ struct RoundFacts {
   uint32_t returned = 0;      // Those that have just taken the run's state, with steps to come.
 };
 
+// The latest few measurements, the newest last. A new coordinator takes its own.
+struct Samples {
+  std::vector<double> seconds_per_byte;
+  std::vector<double> host_seconds;  // For a period.
+};
+
 // The first plan after a start or a resume.
 void start_tuning(const Policy& policy, StateVersion& state);
 
 // The outcome's state still has the plan that was in force. These come before and after the round
 // is counted in that state. The second returns a line for the log if the tuner has chosen anew.
 void judge_round(const Policy& policy, const RoundFacts& facts, Outcome& outcome);
-std::string plan_next_round(const Offer& offer, const RoundFacts& facts, Outcome& outcome);
+std::string plan_next_round(const Offer& offer, const RoundFacts& facts, Samples& samples,
+                            Outcome& outcome);
 
 // Some island is in a sync() that a script at this step has yet to pass. Its steps then make up
 // what it lacks, and do not move the run on.

@@ -15,8 +15,10 @@ constexpr double kToleratedSeconds = 0.25;
 // rates are. So a period has at most this many steps of all together, within limits.
 constexpr uint64_t kIslandStepsPerPeriod = 120;
 constexpr uint64_t kShortestPeriod = 10;
-// The steps that a fragment's bytes should take. More overlap than this costs loss.
+// The most steps that a fragment's bytes should take, and the fewest that are worth a round. Six
+// steps of overlap cost more loss than two bits do, and four hardly any.
 constexpr double kStepsPerTransfer = 4;
+constexpr double kFewestStepsPerTransfer = 1.5;
 constexpr uint32_t kMostRounds = 8;
 // The part of a period that rounds may fill before the codec changes: to a coarser one, and back.
 constexpr double kMostBusy = 0.9;
@@ -160,11 +162,15 @@ Choice choose(const Policy& policy, const Measured& measured,
   }
   const bool same_codecs = current && current->codec_up == codecs.up;
   uint32_t rounds = costs.rounds(codecs, steps_per_transfer, period);
-  // Compared before rounding too, or a figure near 1 would flip between 1 and 2.
-  const double exact = costs.transfer(codecs) / steps_per_transfer;
+  // Time that the rounds leave free goes to more of them, which shortens the overlap.
+  const uint32_t most =
+      costs.rounds(codecs, std::max(kFewestStepsPerTransfer, latency / 2), period);
+  while (!policy.given.overlap && rounds < most &&
+         costs.busy(codecs, rounds + 1) <= kMostBusy * period) {
+    ++rounds;
+  }
   if (same_codecs && !policy.given.fragments &&
-      (is_near(rounds, current->rounds, kSameRounds) ||
-       is_near(exact + 0.5, current->rounds, kSameRounds))) {
+      is_near(rounds + 1, current->rounds + 1, kSameRounds)) {
     rounds = current->rounds;
   }
 

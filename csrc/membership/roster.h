@@ -7,6 +7,7 @@
 #include <functional>
 #include <list>
 
+#include "diloco/tuned_plan.h"
 #include "membership/island_record.h"
 #include "membership/settings.h"
 
@@ -31,6 +32,8 @@ struct Roster {
   std::vector<Event> events;          // Since the last view.
   std::optional<Time> missing_since;  // A trained state,
   bool loss_logged = false;           // and the log has said so.
+
+  Samples samples;  // The tuner's.
 
   // For deadlines.h.
   Time state_since{};

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "base/record.h"
 #include "codec/codec.h"
@@ -81,7 +80,7 @@ struct Choice {
 };
 ZEROBAND_RECORD(Choice, period, rounds, overlap, codec_up, codec_down, own_pace)
 
-// The tuner's memory. It travels with the state, and so outlives a coordinator.
+// What the tuner has decided. It travels with the state, and so outlives a coordinator.
 struct Tuning {
   bool pinned = false;  // The run continues one from before there was a tuner, and is left alone.
   Choice choice;
@@ -89,12 +88,8 @@ struct Tuning {
   std::string reason;      // For the latest change.
   uint64_t chosen_at = 0;  // The round.
   double waited = 0;       // Under the starting plan: seconds in a period, as a moving average.
-  // The latest few samples, the newest last.
-  std::vector<double> seconds_per_byte;
-  std::vector<double> host_seconds;  // For a period.
   bool operator==(const Tuning&) const = default;
 };
-ZEROBAND_RECORD(Tuning, pinned, choice, adapted, reason, chosen_at, waited, seconds_per_byte,
-                host_seconds)
+ZEROBAND_RECORD(Tuning, pinned, choice, adapted, reason, chosen_at, waited)
 
 }  // namespace zeroband

@@ -141,7 +141,7 @@ class ScheduleFollower:
     def after_step(self) -> None:
         schedule = self._schedule
         if self._enabled and not self._behind and schedule.global_step > schedule.steps:
-            self._behind = not schedule.pinned
+            self._behind = not (schedule.pinned or schedule.finished)
             if self._behind:
                 _patch()
 
