@@ -21,6 +21,8 @@ def _planned(run: Run) -> Run:
     settings = {
         name: getattr(plan, name) for name in ("sync_every", "fragments", "overlap", "codec")
     }
+    # An overlap that is given must end before the next round is due.
+    settings["sync_every"] = max(plan.sync_every, plan.fragments * plan.overlap + 1)
     return replace(run, settings={"tune": "auto", **settings})
 
 

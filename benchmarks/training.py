@@ -242,14 +242,20 @@ def _rows(name: str) -> list[Row]:
     return rows
 
 
-def measure() -> list[Row]:
-    name, *others = CASES
-    rows, case = _rows(name), CASES[name]
-    # torchft's quantisation needs a GPU, so it sends float32.
+def _torchft_rows() -> list[Row]:
+    """Its quantisation needs a GPU, so it sends float32."""
+    case, rows = next(iter(CASES.values())), []
     for fragments, overlap in ((3, 9), (5, 5)):
         traces = _run(_torchft, case, fragments=fragments, overlap=overlap)
         rows.append(_row(f"torchft, {fragments} fragments, overlap {overlap}", case, [traces]))
-    print(rows[-2:], flush=True)
+    print(rows, flush=True)
+    return rows
+
+
+def measure() -> list[Row]:
+    first, *others = CASES
+    rows = _rows(first)
     with ThreadPoolExecutor(2) as pool:  # They mostly sleep. The longest go first.
-        found = list(pool.map(_rows, reversed(others)))
-    return rows + [row for each in reversed(found) for row in each]
+        pending = [pool.submit(_rows, name) for name in reversed(others)]
+        pending.append(pool.submit(_torchft_rows))
+    return rows + [row for each in reversed(pending) for row in each.result()]

@@ -184,7 +184,9 @@ Choice choose(const Policy& policy, const Measured& measured,
                 .codec_up = codecs.up,
                 .codec_down = codecs.down,
                 .own_pace = !measured.in_lockstep};
-  choice.period = std::max<uint64_t>(choice.period, rounds * (policy.overlap + 1));
+  if (!policy.given.period || policy.period_steps == 0) {
+    choice.period = std::max<uint64_t>(choice.period, rounds * (policy.overlap + 1));
+  }
   if (!policy.given.overlap) {
     choice.overlap = std::min(choice.overlap, std::max<uint64_t>(choice.period / rounds, 1));
   }
