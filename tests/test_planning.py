@@ -141,11 +141,6 @@ def test_the_tuner_hides_the_link_and_spends_in_order(parameters, step, rate, ro
     assert bits[faster.codec] >= bits[plan.codec]
 
 
-def test_many_islands_get_a_shorter_period():
-    periods = [advice.advise(1e6, 1, 1e9, 0, sites).sync_every for sites in (2, 4, 8, 100)]
-    assert periods == [30, 30, 15, 10]
-
-
 def test_gpus_are_divided_among_islands():
     assert divide_gpus(list("01234"), 2) == ["0,1", "2,3"]
     assert divide_gpus(["GPU-a", "GPU-b"], 3) == ["GPU-a", "GPU-b", "GPU-a"]

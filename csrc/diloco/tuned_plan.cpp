@@ -111,12 +111,6 @@ class Planner {
         judge_waits();
       }
     }
-    if (!tuning_.pinned && !tuning_.adapted) {
-      tuning_.choice = starting_choice(policy_, outcome_.state.islands);
-      if (tuning_.choice != before) {
-        tuning_.reason = std::to_string(outcome_.state.islands) + " islands are at work";
-      }
-    }
     outcome_.state.plan = next_plan(probe);
     if (was_tuned == tuning_.adapted && tuning_.choice == before) return "";
     return "new plan: " + describe(tuning_.choice) + "; " + tuning_.reason;
@@ -310,10 +304,9 @@ uint64_t own_gap(const RoundPlan& plan, const Contributor* own) {
 
 void start_tuning(const Policy& policy, StateVersion& state) {
   const bool pinned = state.tuning.pinned && !policy.given.tune;
-  state.tuning = {.pinned = pinned, .choice = starting_choice(policy, pinned ? 1 : state.islands)};
+  state.tuning = {.pinned = pinned, .choice = starting_choice(policy)};
   Policy whole = policy;
   whole.fragments = state.tuning.choice.rounds;
-  whole.period_steps = state.tuning.choice.period;
   RoundPlan& plan = state.plan = plan_for(whole, 0);
   if (!pinned) {
     plan.lr = policy.given.lr ? policy.lr : 1;

@@ -11,10 +11,6 @@ namespace {
 
 constexpr double kToleratedShare = 0.01;
 constexpr double kToleratedSeconds = 0.25;
-// The more islands share a step's data, the more they lose by drifting apart, whatever the outer
-// rates are. So a period has at most this many steps of all together, within limits.
-constexpr uint64_t kIslandStepsPerPeriod = 120;
-constexpr uint64_t kShortestPeriod = 10;
 // The most steps that a fragment's bytes should take, and the fewest that are worth a round. Six
 // steps of overlap cost more loss than two bits do, and four hardly any.
 constexpr double kStepsPerTransfer = 4;
@@ -86,7 +82,7 @@ class Costs {
 // H, before the link has had its say.
 double wanted_period(const Policy& policy, const Measured& measured) {
   if (policy.period_steps == 0) return policy.period_seconds / measured.pace;
-  const auto usual = static_cast<double>(starting_choice(policy, measured.islands).period);
+  const auto usual = static_cast<double>(policy.period_steps);
   if (policy.given.period) return usual;
   double most = kMostStretchForHost * usual;
   if (measured.total_steps != 0) {
@@ -122,12 +118,9 @@ double tolerated_wait(double period_seconds) {
   return std::max(kToleratedSeconds, kToleratedShare * period_seconds);
 }
 
-Choice starting_choice(const Policy& policy, uint32_t islands) {
-  const uint32_t rounds = policy.given.fragments ? policy.fragments : 1;
-  const uint64_t most = std::max({kIslandStepsPerPeriod / std::max(islands, 1U), kShortestPeriod,
-                                  rounds * (policy.overlap + 1)});
-  return {.period = policy.given.period ? policy.period_steps : std::min(policy.period_steps, most),
-          .rounds = rounds,
+Choice starting_choice(const Policy& policy) {
+  return {.period = policy.period_steps,
+          .rounds = policy.given.fragments ? policy.fragments : 1,
           .overlap = policy.overlap,
           .codec_up = policy.codec_up,
           .codec_down = policy.codec_down};
@@ -135,7 +128,7 @@ Choice starting_choice(const Policy& policy, uint32_t islands) {
 
 Choice choose(const Policy& policy, const Measured& measured,
               const std::optional<Choice>& current) {
-  if (measured.pace <= 0) return current.value_or(starting_choice(policy, measured.islands));
+  if (measured.pace <= 0) return current.value_or(starting_choice(policy));
   const Costs costs(policy, measured);
   const double latency = costs.latency();
   double period = wanted_period(policy, measured);

@@ -35,8 +35,8 @@ double round_seconds(const Choice& choice, const Measured& measured);
 // The most that a run may wait in a period of this length, and keep its starting plan.
 double tolerated_wait(double period_seconds);
 
-// The policy's own values, with a shorter period for many islands.
-Choice starting_choice(const Policy& policy, uint32_t islands);
+// The policy's own values.
+Choice starting_choice(const Policy& policy);
 // For a run that has left its starting plan. `current` stays unless another is clearly better.
 Choice choose(const Policy& policy, const Measured& measured, const std::optional<Choice>& current);
 

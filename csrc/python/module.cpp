@@ -233,7 +233,7 @@ void bind_tuner(py::module_& module) {
   module.def("advise", [](const std::string& given, const std::string& found) {
     const auto policy = from_json<Policy>(given);
     const auto measured = from_json<Measured>(found);
-    const Choice start = starting_choice(policy, measured.islands);
+    const Choice start = starting_choice(policy);
     const double seconds = round_seconds(start, measured);
     const bool stays = seconds <= tolerated_wait(static_cast<double>(start.period) * measured.pace);
     return std::pair(to_json(stays ? start : choose(policy, measured, std::nullopt)), seconds);
