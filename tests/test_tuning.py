@@ -74,6 +74,15 @@ def test_with_no_settings_momentum_follows_the_islands_agreement(cluster):
     assert max(each["momentum"] for each in lines) > 0.25
 
 
+def test_a_sync_just_after_an_overlapped_round_begins_leaves_one_model(cluster):
+    cluster.settings |= {**TUNED, "overlap": 2, "fragments": 1}
+    islands = cluster.islands("ab")
+    together(islands, Script.join)
+    for _ in range(3):
+        together(islands, Script.train, 6)
+        toy.assert_identical(*together(islands, share))
+
+
 def test_an_island_that_pauses_holds_nobody_up_and_loses_nothing(cluster, tmp_path):
     cluster.settings |= {**TUNED, "min_islands": 3}
     a, b, c = islands = [

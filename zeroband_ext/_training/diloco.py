@@ -333,7 +333,9 @@ class DiLoCoTrainer(Trainer):
 
         def write(local: Tensor, index: int) -> None:
             slot, new = self._slots[index], flight.received[index]
-            if flight.overlapped:  # That keeps the steps taken since the weights were sent.
+            if flight.overlapped and self._is_stepless(flight):
+                self._add_change_exactly(flight, index, local)
+            elif flight.overlapped:  # That keeps the steps taken since the weights were sent.
                 self.buffers.add_change(flight, index, local)
             else:
                 new = self._anchor[slot.span] if new is None else new
@@ -351,6 +353,21 @@ class DiLoCoTrainer(Trainer):
         modules = [h for p, h in self.structure.parameters.items() if all_equal and p in backed]
         self.audit.after_write(self.schedule.version.id, equal, modules)
 
+    def _is_stepless(self, flight: RoundInFlight) -> bool:
+        return self.settings.tuned and flight.began_at_step == self.schedule.steps
+
+    def _add_change_exactly(self, flight: RoundInFlight, index: int, local: Tensor) -> None:
+        """x + (G - x) rounds differently on each island, and no later round may come to mend it.
+
+        So values that are still as they were sent become the anchor's. The rest were edited.
+        """
+        slot, change = self._slots[index], flight.received[index]
+        assert change is not None
+        anchor = self._anchor[slot.span]
+        as_sent = (anchor - staging.on_host(local, slot.shard)).to(change.dtype) == change
+        self.buffers.add_change(flight, index, local)
+        staging.write(local, slot.shard, anchor.where(as_sent, staging.on_host(local, slot.shard)))
+
     def _is_whole(self, flight: RoundInFlight) -> bool:
         return not self.settings.tuned or len(self._due(flight)) == len(self._slots)
 
@@ -364,7 +381,9 @@ class DiLoCoTrainer(Trainer):
         def write(local: Tensor, index: int) -> None:
             slot = self._slots[index]
             own = staging.on_host(local, slot.shard)
-            staging.write(local, slot.shard, (anchor[slot.span] - earlier[slot.span]).add_(own))
+            old, new = earlier[slot.span], anchor[slot.span]
+            # Values that have not moved become the anchor's, with no error from rounding.
+            staging.write(local, slot.shard, new.where(own == old.to(own), (new - old).add_(own)))
 
         self._write(lambda index: True, write)
         _move_slow_copies(before)

@@ -18,6 +18,10 @@ class DiLoCoScript final : public Script {
                }),
         pace_(static_cast<double>(1 + (site.slot % 3)) / 64) {
     const Time step_time = environment_.conditions.step_time;
+    // A real run has timed 30 steps when it first tunes, and this may have timed one. So it gives
+    // the mean step's time.
+    const Time mean = 1ms + (environment_.conditions.longest_step / 2);
+    if (schedule().policy().tuned) pace_ = std::chrono::duration<double>(mean).count();
     if (step_time > 0ms) pace_ = std::chrono::duration<double>(step_time).count();
     if (environment_.conditions.calls) ask(&DiLoCoSchedule::keep_in_lockstep);
   }
@@ -56,9 +60,7 @@ class DiLoCoScript final : public Script {
     const Values gradient = take_step(own_.weights);
     for (size_t i = 0; i < gradient.size(); ++i) own_.weights[i] -= gradient[i];
     own_.timetable.on_step();
-    const std::chrono::duration<double> taken = training_until - environment_.now();
-    ask(&DiLoCoSchedule::count_steps, uint64_t{1},
-        schedule().policy().tuned ? taken.count() : pace_);
+    ask(&DiLoCoSchedule::count_steps, uint64_t{1}, pace_);
 
     if (ask(&DiLoCoSchedule::awaits_arrival) && round_is_over()) ask(&DiLoCoSchedule::note_arrival);
     has_stepped_ = true;
