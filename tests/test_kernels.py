@@ -49,6 +49,13 @@ def test_the_outer_step_stays_within_a_parameter_at_any_alignment(outer_step, si
         assert torch.equal(storage, torch.nn.functional.pad(-update, (offset, 40 - offset)))
 
 
+def test_the_outer_step_writes_a_parameter_at_an_odd_address(outer_step):
+    param = torch.frombuffer(bytearray(4 * 5000 + 1), dtype=torch.float32, offset=1)
+    update = torch.arange(5000.0)
+    outer_step(param, torch.zeros(5000), torch.zeros(5000), update, 1, 0)
+    assert torch.equal(param, -update)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [100, 5003])
 def test_the_outer_step_rounds_after_every_operation(outer_step, dtype, size):

@@ -51,6 +51,22 @@ def test_a_layout_trains_beside_a_plain_island(cluster, layout, ranks, inner):
     assert a.warnings == b.warnings == []
 
 
+def test_weights_at_an_odd_address(cluster):
+    """As from_pretrained leaves them, mapped from a file whose header has an odd length."""
+
+    def mapped(model):
+        for each in model.parameters():
+            moved = torch.frombuffer(bytearray(each.nbytes + 1), dtype=each.dtype, offset=1)
+            each.data = moved.view_as(each).copy_(each.detach())
+        return layouts.plain(model)
+
+    islands = cluster.islands("ab")
+    together(islands, Script.build, mapped, ballast=20_000)
+    weights = together(islands, Script.train, 3 * ROUNDS)
+    toy.assert_identical(*weights)
+    reference.assert_diloco(weights[0], ["ab"] * ROUNDS)
+
+
 def test_unlike_islands_in_one_run(cluster):
     shapes = {"a": (1, layouts.plain), "b": (3, layouts.fsdp2), "c": (4, layouts.fsdp_tp)}
     islands = [cluster.island(name, ranks, min_islands=3) for name, (ranks, _) in shapes.items()]

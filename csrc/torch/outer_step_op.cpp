@@ -4,6 +4,8 @@
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
+#include <bit>
+
 #include "kernels/outer_step.h"
 #include "torch/dtypes.h"
 
@@ -42,7 +44,9 @@ void step(const at::Tensor& param, const at::Tensor& anchor, const at::Tensor& m
   const at::Tensor anchors = anchor.contiguous();
   const at::Tensor momenta = momentum.contiguous();
   const at::Tensor updates = update.contiguous();
-  const bool direct = param.is_cpu() && param.is_contiguous();
+  // Weights that are mapped from a safetensors file may begin at any byte.
+  const bool direct = param.is_cpu() && param.is_contiguous() &&
+                      std::bit_cast<uintptr_t>(param.data_ptr()) % param.itemsize() == 0;
   auto* weights = direct ? static_cast<std::byte*>(param.data_ptr()) : nullptr;
   const DType dtype = dtype_of(param.scalar_type()).value_or(DType::float32);
   at::parallel_for(0, param.numel(), kValuesPerThread, [&](int64_t begin, int64_t end) {

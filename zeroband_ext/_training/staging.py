@@ -36,7 +36,10 @@ def floats_of(buffer: _core.Buffer) -> Tensor:
 
 def within_reach(local: Tensor) -> bool:
     plain = local.is_cpu and not is_wrapper(local)
-    return plain and local.is_contiguous() and local.dtype in NATIVE
+    if not (plain and local.is_contiguous() and local.dtype in NATIVE):
+        return False
+    # Weights that are mapped from a safetensors file may begin at any byte.
+    return local.data_ptr() % local.element_size() == 0
 
 
 def host_dtype(local: Tensor) -> torch.dtype:
