@@ -79,6 +79,14 @@ class Costs {
   const Measured& measured_;
 };
 
+// The steps that a fragment's bytes should take.
+double wanted_transfer(const Policy& policy, double latency) {
+  if (!policy.given.overlap) return std::max(kStepsPerTransfer, latency);
+  if (policy.overlap == 0) return kLargestCount;  // Blocking rounds gain nothing from being small.
+  const double hidden = static_cast<double>(policy.overlap) / kFixedOverlapMargin;
+  return std::max(hidden - latency, latency);
+}
+
 // H, before the link has had its say.
 double wanted_period(const Policy& policy, const Measured& measured) {
   if (policy.period_steps == 0) return policy.period_seconds / measured.pace;
@@ -132,13 +140,7 @@ Choice choose(const Policy& policy, const Measured& measured,
   const Costs costs(policy, measured);
   const double latency = costs.latency();
   double period = wanted_period(policy, measured);
-  double steps_per_transfer = std::max(kStepsPerTransfer, latency);
-  if (policy.given.overlap && policy.overlap > 0) {
-    const double hidden = static_cast<double>(policy.overlap) / kFixedOverlapMargin;
-    steps_per_transfer = std::max(hidden - latency, latency);
-  } else if (policy.given.overlap) {
-    steps_per_transfer = kLargestCount;  // Blocking rounds gain nothing from being small.
-  }
+  double steps_per_transfer = wanted_transfer(policy, latency);
 
   const std::array given{Codecs{policy.codec_up, policy.codec_down}};
   const auto allowed = policy.given.codec ? std::span<const Codecs>(given) : kCodecs;
