@@ -13,7 +13,6 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -253,9 +252,6 @@ def _torchft_rows() -> list[Row]:
 
 
 def measure() -> list[Row]:
+    # One run at a time, because six islands would fill two cores.
     first, *others = CASES
-    rows = _rows(first)
-    with ThreadPoolExecutor(2) as pool:  # They mostly sleep. The longest go first.
-        pending = [pool.submit(_rows, name) for name in reversed(others)]
-        pending.append(pool.submit(_torchft_rows))
-    return rows + [row for each in reversed(pending) for row in each.result()]
+    return [*_rows(first), *_torchft_rows(), *(row for name in others for row in _rows(name))]
