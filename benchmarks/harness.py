@@ -1,7 +1,9 @@
 """Runs functions as islands of one rank, each in a process of its own, and prints tables."""
 
+import contextlib
 import multiprocessing
 import os
+import random
 import socket
 import statistics
 import time
@@ -23,8 +25,11 @@ Row = dict[str, Any]
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """Below the ephemeral range, or Gloo's listener could take it meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 29000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def join(**settings: Any) -> None:

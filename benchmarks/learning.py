@@ -19,11 +19,13 @@ from benchmarks import harness, wan
 from examples import bytelm
 
 PRETRAINED = "distilbert/distilgpt2"
-# On a scaled link a step lasts this long, and so does a round trip. In the time of one, the link
-# carries the same part of the model as it does in the benchmark of time.
+# In the benchmark of time a step lasts this long, and so does a round trip.
 STEP_SECONDS = 0.1
 LARGE_MODEL = 25e6
+# On a scaled link both last this long, in which it carries the same part of the model as there.
+SCALED_STEP_SECONDS = 0.05
 PACKET_BYTES = 1500
+QUEUED_PACKETS = 32
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,8 @@ def _as_island(index: int, run: Run, coordinator: str) -> Result:
     size = {"min_islands": run.islands, "total_steps": run.steps}
     harness.join(coordinator=coordinator, token=harness.TOKEN, **size, **run.settings)
     slowness = 2 if run.half_speed and index == run.islands - 1 else 1
-    seconds = STEP_SECONDS * slowness if run.megabits or run.half_speed else 0
+    usual = SCALED_STEP_SECONDS if run.megabits else STEP_SECONDS
+    seconds = usual * slowness if run.megabits or run.half_speed else 0
     result = _train(run, lambda windows, step: _batch(run, windows, index, step), seconds, True)
     return Result(result.loss, result.seconds, plans[-1])
 
@@ -157,9 +160,10 @@ def on_islands(run: Run) -> Result:
         if run.megabits:
             internet = stack.enter_context(wan.Wan())
             values = sum(each.numel() for each in TASKS[run.task].model().parameters())
-            scale = values / LARGE_MODEL
+            megabits = run.megabits * values / LARGE_MODEL * STEP_SECONDS / SCALED_STEP_SECONDS
             for number in range(1, run.islands + 1):
-                internet.link(number, run.megabits * scale, round_trip=STEP_SECONDS)
+                internet.link(number, megabits, round_trip=SCALED_STEP_SECONDS)
+                internet.queue(number, max(0.1, QUEUED_PACKETS * PACKET_BYTES * 8e-6 / megabits))
                 internet.limit_packets(number, PACKET_BYTES)
                 hosts[number - 1] = internet.host(number)
             coordinator = f"{wan.address_of(1)}:29800"

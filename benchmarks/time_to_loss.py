@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks import learning
 from benchmarks.harness import Row
-from benchmarks.learning import STEP_SECONDS, Run
+from benchmarks.learning import SCALED_STEP_SECONDS, Run
 
 STEPS = 600  # Of the synchronous run.
 LENGTHS = (480, 600, 780, 1200)
@@ -48,7 +48,7 @@ def _fixed_losses(runs: Sequence[Run], settings: dict[str, Any]) -> list[float]:
 def _rows(islands: int) -> list[Row]:
     runs = [Run(islands, steps) for steps in LENGTHS]
     target = MARGIN * learning.synchronous(Run(islands, STEPS)).loss
-    alone = [(n * STEP_SECONDS, learning.synchronous(Run(1, n)).loss) for n in LENGTHS]
+    alone = [(n * SCALED_STEP_SECONDS, learning.synchronous(Run(1, n)).loss) for n in LENGTHS]
     losses = {name: _fixed_losses(runs, settings) for name, (settings, _) in FIXED.items()}
     rows = []
     for megabits in LINKS:

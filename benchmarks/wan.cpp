@@ -4,6 +4,7 @@
 // Host n has the addresses 10.77.0.n and fd77::n. Commands come on stdin, and each is answered:
 //   host N NAMESPACE_FILE
 //   link N BITS_PER_SECOND DELAY_MICROSECONDS LOSS   N's rate each way; delay and loss of its sends
+//   queue N SECONDS        N's link drops a packet that would wait for longer; 0.1 at first
 //   narrow A B BYTES       packets from A to B that are longer than this are dropped
 //   firewall N             N accepts no connections, except at mapped ports
 //   map N OUTER INNER      connections to N's port OUTER reach INNER
@@ -37,7 +38,6 @@ using Seconds = std::chrono::duration<double>;
 
 constexpr size_t kIp = 10;  // A virtio header comes first; it has the segment size at 4.
 constexpr size_t kMaxPacketBytes = kIp + 65536;
-constexpr Seconds kLongestQueue{0.1};
 constexpr size_t kLeastDataBytes = 1400;
 
 using Endpoint = std::pair<int, size_t>;  // A host and a port.
@@ -108,6 +108,7 @@ struct Host {
   double bits_per_second = 1e10;
   double delay = 0;
   double loss = 0;
+  double longest_queue = 0.1;  // Seconds.
   double up_until = 0;
   double down_until = 0;
   bool firewall = false;
@@ -168,6 +169,7 @@ class Internet {
     if (verb == "host" && words >> path) host.device = open_device(path);
     if (verb == "link" && words >> host.bits_per_second >> host.delay >> host.loss)
       host.delay /= 1e6;
+    if (verb == "queue") words >> host.longest_queue;
     if (verb == "narrow" && words >> number) words >> host.longest_to[number];
     if (verb == "firewall") host.firewall = true;
     if (verb == "reset") host.reset_due = true;
@@ -195,7 +197,7 @@ class Internet {
     const auto longest = from.longest_to.find(packet.to);
     if (!hosts_.contains(packet.to) || !translate(packet, from, hosts_[packet.to]) ||
         (longest != from.longest_to.end() && packet.size - kIp > longest->second) ||
-        from.up_until - now() > kLongestQueue.count()) {
+        from.up_until - now() > from.longest_queue) {
       return false;
     }
     const double chance = std::min(1.0, from.loss * static_cast<double>(packet.segments()));
@@ -243,7 +245,7 @@ class Internet {
       Host& to = hosts_[packet.to];
       if (packet.arrived) {
         std::ignore = write(to.device, packet.bytes.data(), packet.size);
-      } else if (to.down_until - entry.key() <= kLongestQueue.count()) {
+      } else if (to.down_until - entry.key() <= to.longest_queue) {
         to.down_until = std::max(to.down_until, entry.key()) + to.seconds_for(packet);
         entry.key() = to.down_until;
         packet.arrived = true;

@@ -84,6 +84,10 @@ class Wan(contextlib.AbstractContextManager["Wan"]):
     def link(self, number: int, megabits: float, round_trip: float = 0, loss: float = 0) -> None:
         self._configure("link", number, megabits * 1e6, round_trip / 2 * 1e6, loss)
 
+    def queue(self, number: int, seconds: float) -> None:
+        """On a very slow link, the usual 0.1 s would hold only one packet."""
+        self._configure("queue", number, seconds)
+
     def limit_packets(self, number: int, longest: int) -> None:
         """For later connections. On a slow link one packet of 64 KB would be a silence."""
         _ip(f"-n {self.host(number)} link set eth0 gso_max_size {longest}")

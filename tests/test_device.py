@@ -301,10 +301,11 @@ def test_a_handlers_sync_cannot_land_a_round_whose_upload_is_beginning(runs):
 
         original = device.Upload
         script.join(seed="ab".index(script.name), ballast=BALLAST[STAND_IN])
-        script.train(PERIOD)
-        process_state.current.trainer.buffers.wait_until_previewed()
+        script.train(PERIOD - 1)
         handler = signal.signal(signal.SIGUSR1, lambda *_: zeroband_ext.sync())
         with mock.patch.object(device, "Upload", interrupted):
+            script.step()  # If the round is very quick, its upload begins in this step already.
+            process_state.current.trainer.buffers.wait_until_previewed()
             script.step()
         signal.signal(signal.SIGUSR1, handler)
         return script.train(STEPS - PERIOD - 1)

@@ -27,7 +27,7 @@ void DiLoCoSchedule::count_steps(uint64_t count, double seconds) {
 
 void DiLoCoSchedule::sync() {
   sync_rounds_ = policy_.tuned ? 1 : policy_.fragments;
-  synced_at_ = global_step();
+  synced_at_.reset();
 }
 
 bool DiLoCoSchedule::awaits_arrival() const {
@@ -110,7 +110,7 @@ void DiLoCoSchedule::add_tuning(Operation& operation) {
   operation.own_steps = counts_.steps;
   operation.joined_at = joined_at_;
   operation.syncs = sync_rounds_ > 0;
-  operation.synced_at = operation.syncs ? synced_at_ : 0;
+  operation.synced_at = operation.syncs ? synced_at_ : std::nullopt;
   operation.in_lockstep = in_lockstep_;
   if (operation.weight == 0) return;
   operation.steps += uncounted_;
@@ -142,6 +142,7 @@ Effect DiLoCoSchedule::finish(const Outcome& outcome, bool adopted) {
   if (sync_rounds_ > 0 && !version_.revising) {
     const bool more = policy_.tuned && outcome.ballot != 0 && !outcome.complete;
     sync_rounds_ -= more ? 0 : 1;
+    if (more && !synced_at_) synced_at_ = version_.step;
   }
   return rebases ? Effect::rebase : effect;
 }

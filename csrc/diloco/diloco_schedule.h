@@ -80,8 +80,8 @@ class DiLoCoSchedule final : public Schedule {
   double host_seconds_ = 0;
   bool in_lockstep_ = false;
   bool arrived_ = false;
-  uint64_t synced_at_ = 0;
-  uint64_t joined_at_ = 0;     // The run's steps before this script's first.
+  std::optional<uint64_t> synced_at_;  // See Operation.
+  uint64_t joined_at_ = 0;             // The run's steps before this script's first.
   uint64_t uncounted_ = 0;     // Steps from before it last caught up, which no round has as work.
   uint64_t stale_until_ = 0;   // Its step at that time,
   double missed_periods_ = 0;  // and how far the run had gone on without it.

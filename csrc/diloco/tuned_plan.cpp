@@ -277,19 +277,17 @@ class Planner {
 bool is_complete(const Policy& policy, const RoundFacts& facts, const StateVersion& state) {
   if (state.plan.probe != 0 || state.plan.span != policy.fragments) return false;
   if (facts.away + facts.returned > 0) return false;
-  uint64_t wanted = 0;
-  uint64_t until = 0;
-  for (const Report* each : facts.reports) {
-    const Operation& own = *each->operation;
-    if (own.syncs) wanted = std::max(wanted, own.script_step());
-    if (own.syncs) until = std::max(until, own.synced_at + state.tuning.choice.period);
-  }
-  return !state.tuning.choice.own_pace ||
-         std::ranges::all_of(facts.reports, [&](const Report* each) {
-           const Operation& own = *each->operation;
-           return each->adopted || own.gathers() || wanted + until == 0 ||
-                  (own.script_step() > wanted && own.position > until);
-         });
+  if (!state.tuning.choice.own_pace) return true;
+  const auto is_past = [&](const Operation& waiting, const Operation& other) {
+    return waiting.synced_at && other.script_step() > waiting.script_step() &&
+           other.position > *waiting.synced_at + state.tuning.choice.period;
+  };
+  return std::ranges::all_of(facts.reports, [&](const Report* other) {
+    return other->adopted || other->operation->gathers() ||
+           !any_operation(facts, [&](const Operation& each) {
+             return each.syncs && !is_past(each, *other->operation);
+           });
+  });
 }
 
 // An island that came late takes fewer steps, so that all come to the next round together.
@@ -309,8 +307,9 @@ void start_tuning(const Policy& policy, StateVersion& state) {
   whole.fragments = state.tuning.choice.rounds;
   RoundPlan& plan = state.plan = plan_for(whole, 0);
   if (!pinned) {
-    plan.lr = policy.given.lr ? policy.lr : 1;
-    plan.momentum = policy.given.momentum ? policy.momentum : 0;
+    const OuterRates rates = outer_rates(policy, 1, 0);
+    plan.lr = rates.lr;
+    plan.momentum = rates.momentum;
     plan.probe = kFirstProbe;
     plan.grace = kFirstGrace;
   }

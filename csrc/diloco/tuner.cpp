@@ -101,7 +101,7 @@ double wanted_period(const Policy& policy, const Measured& measured) {
 
 std::string rounded(double value) {
   std::ostringstream text;
-  text << std::fixed << std::setprecision(value < 10 ? 1 : 0) << value;
+  text << std::fixed << std::setprecision((value < 1 ? 1 : 0) + (value < 10 ? 1 : 0)) << value;
   return text.str();
 }
 

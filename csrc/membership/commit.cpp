@@ -39,6 +39,11 @@ Contributor contributor_of(const IslandRecord& voter, const Operation& operation
 
 double seconds_in(Time time) { return std::chrono::duration<double>(time).count(); }
 
+// Either report may have been held up on its way, so the one that says the earlier time is right.
+Time arrival_of(const IslandRecord& voter) {
+  return std::min(voter.operation_since, voter.voted_at - Time(voter.report().vote->age_ms));
+}
+
 // Also notes in the outcome how late each voter came.
 RoundFacts facts_of(const Roster& roster, const Islands& voters, Outcome& outcome) {
   RoundFacts facts;
@@ -49,8 +54,8 @@ RoundFacts facts_of(const Roster& roster, const Islands& voters, Outcome& outcom
   Time voted{};
   for (const IslandRecord* voter : voters) {
     facts.reports.push_back(&voter->report());
-    if (keeps_time(voter)) first = std::min(first, voter->operation_since);
-    began = std::max(began, voter->operation_since);
+    if (keeps_time(voter)) first = std::min(first, arrival_of(*voter));
+    began = std::max(began, arrival_of(*voter));
     voted = std::max(voted, voter->voted_at);
     if (voter->round_trips.empty()) continue;
     facts.round_trip = std::max(facts.round_trip, seconds_in(std::ranges::min(voter->round_trips)));
@@ -58,7 +63,7 @@ RoundFacts facts_of(const Roster& roster, const Islands& voters, Outcome& outcom
   facts.transfer = std::max(seconds_in(voted - began), 1e-3);
   for (size_t i = 0; i < voters.size(); ++i) {
     if (keeps_time(voters[i])) {
-      outcome.contributors[i].late = seconds_in(voters[i]->operation_since - first);
+      outcome.contributors[i].late = seconds_in(arrival_of(*voters[i]) - first);
     }
   }
   for (const IslandRecord& island : roster.islands) {

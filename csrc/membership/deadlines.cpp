@@ -130,7 +130,9 @@ class Enforcer {
     // An island can come only at the end of a step. One that is late again as soon as it has caught
     // up gets twice the time, or its steps might never count.
     const double grace = std::ldexp(state.plan.grace + (2 * pace), island.excuses);
-    return now_ - since > std::chrono::duration<double>(grace);
+    // Its report may be queued behind its data, and while rounds overlap nobody waits for it.
+    const Time queued = state.plan.most_overlap != 0 ? roster_.last_transfer : Time(0);
+    return now_ - since - queued > std::chrono::duration<double>(grace);
   }
 
   void excuse(IslandRecord& island, Time timeout) {

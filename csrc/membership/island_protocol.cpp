@@ -62,9 +62,15 @@ void IslandProtocol::on_done(const Vote& vote) {
     advance();
   } else {
     report_.vote = vote;
-    may_keep_steps_ = may_keep_steps_ && (report_.adopted || running_.weight == 0);
+    if (!connected_) doubt_vote();
     if (report_.operation->kind == OpKind::round) report_.metrics.norm = vote.norm;
   }
+}
+
+// The commit of a vote comes before any later view, so only a lost connection can hide one. Steps
+// that may have been counted must not count again.
+void IslandProtocol::doubt_vote() {
+  if (report_.vote && running_.weight != 0 && !report_.adopted) may_keep_steps_ = false;
 }
 
 void IslandProtocol::on_failed(Id ballot) {
@@ -200,6 +206,7 @@ void IslandProtocol::on_discard(const Discard& discard) {
 
 void IslandProtocol::on_disconnected(const std::string& waiting) {
   connected_ = false;
+  doubt_vote();
   report_.seen = 0;
   notify({waiting});
 }

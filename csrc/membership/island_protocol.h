@@ -78,6 +78,7 @@ class IslandProtocol {
   void finish(Outcome outcome);
   void advance_concurrent_call();
   void finish_concurrent_call(const Outcome& outcome);
+  void doubt_vote();
   void drop_tries();
   void forget_download();
   void remember(const Outcome& outcome);

@@ -149,6 +149,8 @@ void RankBarrier::merge_operations(Time now) {
     if (rank.operations.empty()) with_operations_ -= 1;
   }
   syncs_ = operations.front().syncs ? syncs_ + 1 : 0;
+  if (operations.front().kind == OpKind::round) round_since_ = now;
+  if (operations.front().kind == OpKind::join) round_since_.reset();
   update(now, [&](IslandProtocol& island) {
     const Reason error = disagreement(operations);
     error ? island.submit_failure(error) : island.submit(merge(operations));
@@ -173,6 +175,7 @@ void RankBarrier::merge_votes(Time now, Id ballot) {
     vote.digest = 0;
   }
   vote.norm = vote.finite ? std::sqrt(squares) : 0;
+  vote.age_ms = static_cast<uint32_t>((now - round_since_.value_or(now)).count());
   update(now, [&](IslandProtocol& island) { island.on_done(vote); });
 }
 

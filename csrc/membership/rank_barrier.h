@@ -65,6 +65,7 @@ class RankBarrier {
   RankCounts by_checksum_;
   size_t unmerged_heartbeats_ = 0;
   Time ticked_;
+  std::optional<Time> round_since_;
   Time links_excused_until_{};  // A rank whose data thread is held up answers no pings.
   std::optional<Time> stuck_since_;
   std::string stuck_on_;

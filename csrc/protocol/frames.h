@@ -111,7 +111,13 @@ struct TransferFields {
 };
 
 struct PingFields {
-  uint64_t floor = 0;  // The sender will send no frame with a lower serial.
+  uint64_t floor = 0;       // The sender will send no frame with a lower serial.
+  uint64_t timeout_ms = 0;  // The silence after which it gives the connection up; 0 if not said.
+  std::array<uint64_t, 3> unused{};
+};
+
+struct MessageFields {
+  uint64_t inflated_length = 0;  // If not 0, the payload continues the sender's DEFLATE stream.
   std::array<uint64_t, 4> unused{};
 };
 

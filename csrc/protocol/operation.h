@@ -44,8 +44,9 @@ struct Operation {
   uint64_t joined_at = 0;     // and those of the run before that.
   double host_seconds = 0;    // What its previous round took from the training thread.
   bool syncs = false;         // The script waits in sync().
-  uint64_t synced_at = 0;     // The step of the run at which it began to.
-  bool in_lockstep = false;   // The script makes calls, so all islands must take the same steps.
+  // The run's step after the first round of that sync(). The island's own count may be stale.
+  std::optional<uint64_t> synced_at;
+  bool in_lockstep = false;  // The script makes calls, so all islands must take the same steps.
 
   // Where the script would be, had it been in the run from its start.
   [[nodiscard]] uint64_t script_step() const { return joined_at + own_steps; }
@@ -81,9 +82,11 @@ struct Vote {
   bool finite = true;
   bool damaged = false;  // Its state has changed since it was sealed, or its replicas differ.
   Sums sums;
+  uint32_t age_ms =
+      0;  // Since the island came to the round. Its data can delay the report of that.
   bool operator==(const Vote&) const = default;
 };
-ZEROBAND_RECORD(Vote, ballot, digest, norm, finite, damaged, sums)
+ZEROBAND_RECORD(Vote, ballot, digest, norm, finite, damaged, sums, age_ms)
 
 // One island's part in a commit. From `note` to `syncs` it is as in its operation.
 struct Contributor {

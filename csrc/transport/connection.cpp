@@ -127,7 +127,7 @@ void Connection::write_frame() {
     outgoing_ = handlers_.next_frame();
     if (!watch_) return;
     if (std::exchange(ping_due_, false) && !outgoing_ && !finishing_) {
-      outgoing_ = {FrameHeader::of(FrameType::ping, PingFields{floor_}), {}};
+      outgoing_ = {FrameHeader::of(FrameType::ping, ping_), {}};
     }
     if (!outgoing_) {
       writing_ = false;

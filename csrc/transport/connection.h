@@ -29,7 +29,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void resume();
   void ping();
   // For the pings from now on.
-  void set_floor(uint64_t floor) { floor_ = floor; }
+  void set_ping(const PingFields& fields) { ping_ = fields; }
   // Of payloads, whole or not, since the last call.
   uint64_t take_bytes_received() { return std::exchange(bytes_received_, 0); }
   // Ends this side once next_frame has nothing more; on_closed follows when the peer ends too.
@@ -72,7 +72,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   uint64_t bytes_received_ = 0;
   uint64_t last_taken_ = 0;  // A serial.
   size_t frames_to_acknowledge_ = 0;
-  uint64_t floor_ = 0;
+  PingFields ping_;
 
   std::optional<Frame> outgoing_;
   size_t written_ = 0;

@@ -71,7 +71,7 @@ void MessageConnection::attach(const Opened& opened) {
        .on_frame =
            [this, deliver = handlers_.on_message](const Frame& frame) {
              taken_ = std::max(taken_, frame.header.serial);
-             deliver(frame.payload.text());
+             deliver(compression_.text_of(frame).text());
            },
        .next_frame = [this] { return next_frame(); },
        .on_closed = [this](const PeerError& error) { on_closed(error); },
@@ -121,8 +121,12 @@ void MessageConnection::send(const Buffer& text) {
     if (connection_) connection_->close();
     return;
   }
-  queue_.push_back({{.type = FrameType::message, .serial = ++sent_}, text});
-  queued_bytes_ += text.size();
+  // An island's ranks are near each other, and rank 0 has a connection to each.
+  Frame& frame = queue_.emplace_back(greeting_.purpose == Purpose::control
+                                         ? compression_.frame_of(text)
+                                         : Frame{{FrameType::message}, text});
+  frame.header.serial = ++sent_;
+  queued_bytes_ += frame.payload.size();
   if (connection_) connection_->wake();
 }
 

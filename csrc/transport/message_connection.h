@@ -5,6 +5,7 @@
 // does a reset if the lifeline beside it shows that the dialler has died.
 #pragma once
 
+#include "transport/compression.h"
 #include "transport/connection.h"
 #include "transport/handshake.h"
 #include "transport/lifeline.h"
@@ -67,6 +68,7 @@ class MessageConnection {
   bool dialler_died_ = false;
   bool finishing_ = false;
 
+  MessageCompression compression_;
   std::deque<Frame> queue_;
   size_t queued_bytes_ = 0;
   Unacknowledged unacknowledged_;

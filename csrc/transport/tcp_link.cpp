@@ -23,8 +23,8 @@ constexpr Time kLinger = 2s;
 // For a new connection: the handshakes' round trips, and this much for a busy machine.
 constexpr int kRoundTripsToRedial = 5;
 constexpr Time kTimeToRedial = 400ms;
-// The peer may have a shorter timeout than this rank.
-constexpr Time kLongestPingGap = 250ms;
+// Until the peer has named its timeout, which may be shorter than this rank's.
+constexpr Time kAssumedPeerTimeout = 2s;
 constexpr Time kFirstBackOff = 50ms;
 constexpr Time kLastBackOff = 1s;
 constexpr Time kLongBacklog = 1s;
@@ -159,7 +159,7 @@ void TcpLink::attach(StripeRef stripe, Opened opened) {
        .next_frame = [this, stripe] { return next_frame(*stripe); },
        .on_closed = [this, stripe](const PeerError&) { on_closed(stripe); },
        .on_any_header = [this, stripe](const FrameHeader& h) { on_acknowledgement(*stripe, h); }});
-  stripe->connection->set_floor(lowest_open_serial());
+  stripe->connection->set_ping(ping_fields());
 }
 
 void TcpLink::on_closed(StripeRef stripe) {
@@ -232,7 +232,8 @@ void TcpLink::on_acknowledgement(Stripe& stripe, const FrameHeader& header) {
   if (stripe.unacknowledged.size() < open) silent_at_.reset();
   if (header.type != FrameType::ping) return;
   // The peer has let its end of the link go and made another, so what it had queued is lost.
-  const uint64_t floor = header.as<PingFields>().floor;
+  const auto [floor, timeout_ms, unused] = header.as<PingFields>();
+  if (timeout_ms != 0) stripe.peer_timeout = Time(std::min<uint64_t>(timeout_ms, UINT32_MAX));
   const uint64_t known = taken_.floor() >> kSerialBits;
   broken_ =
       broken_ || (key_.purpose == Purpose::transfer && known != 0 && floor >> kSerialBits > known);
@@ -285,9 +286,17 @@ void TcpLink::resume() {
   }
 }
 
-void TcpLink::keep_alive(Connection& connection, uint64_t floor, Time now) {
-  const Time ping_gap = std::min(context_.timeout / kBeatsPerTimeout, kLongestPingGap);
-  connection.set_floor(floor);
+PingFields TcpLink::ping_fields() const {
+  return {lowest_open_serial(), static_cast<uint64_t>(context_.timeout.count())};
+}
+
+// No more often than it must: a link has dozens of connections, whose pings can fill a slow one.
+void TcpLink::keep_alive(const Stripe& stripe, const PingFields& ping, Time now) {
+  Connection& connection = *stripe.connection;
+  const Time ping_gap =
+      std::min(context_.timeout, stripe.peer_timeout.value_or(kAssumedPeerTimeout)) /
+      kBeatsPerTimeout;
+  connection.set_ping(ping);
   if (now - connection.spoke() >= ping_gap || connection.owes_acknowledgement()) connection.ping();
   context_.bytes_received.at(static_cast<size_t>(key_.purpose)) += connection.take_bytes_received();
 }
@@ -303,8 +312,8 @@ std::optional<std::string> TcpLink::note_route(Time now) {
 
 void TcpLink::maintain() {
   const Time now = clock_now();
-  const uint64_t floor = lowest_open_serial();
-  if (floor == next_serial_) drained_at_ = now;
+  const PingFields ping = ping_fields();
+  if (ping.floor == next_serial_) drained_at_ = now;
   const std::optional<std::string> relay = note_route(now);
   const bool shuns = shuns_direct();
   for (auto next = stripes_.begin(); next != stripes_.end();) {
@@ -320,7 +329,7 @@ void TcpLink::maintain() {
     } else if ((stripe->dialled && (unwanted || bettered)) || (shuns && !stripe->relayed())) {
       cut(stripe);
     } else if (connection) {
-      keep_alive(*connection, floor, now);
+      keep_alive(*stripe, ping, now);
       if (stripe->up()) heard_ = std::max(heard_, heard);
     }
   }

@@ -78,6 +78,7 @@ class TcpLink {
     bool faulty = false;  // It has carried a frame that was refused, and would be again.
     Time since{};
     Time round_trip{};  // From end to end. The acceptor can only judge it by the handshake.
+    std::optional<Time> peer_timeout;
     Unacknowledged unacknowledged;
     uint64_t acknowledged_bytes = 0;
     uint64_t delivered = 0;
@@ -104,7 +105,8 @@ class TcpLink {
   void on_closed(StripeRef stripe);
   void cut(StripeRef stripe);
   std::optional<std::string> note_route(Time now);
-  void keep_alive(Connection& connection, uint64_t floor, Time now);
+  [[nodiscard]] PingFields ping_fields() const;
+  void keep_alive(const Stripe& stripe, const PingFields& ping, Time now);
   void note_silence(const Stripe& stripe);
 
   [[nodiscard]] bool has_frames_for(const Stripe& stripe) const;

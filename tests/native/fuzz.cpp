@@ -73,11 +73,18 @@ void feed_messages(std::string_view bytes) {
 std::vector<std::string> fuzz_seeds() {
   std::string lines = "m";
   std::string frames = "f";
+  std::string deflated = "f";
+  MessageCompression compression;
+  const auto append = [](std::string& to, Frame frame) {
+    frame.header.length = static_cast<uint32_t>(frame.payload.size());
+    to.append(reinterpret_cast<const char*>(&frame.header), sizeof(FrameHeader));
+    to.append(frame.payload.text());
+  };
   const auto add = [&](const Message& message) {
-    const std::string text = serialise(message);
-    FrameHeader header{FrameType::message, static_cast<uint32_t>(text.size())};
-    lines += text + '\n';
-    frames.append(reinterpret_cast<const char*>(&header), sizeof(header)).append(text);
+    const Buffer text = Buffer::copy_of(serialise(message));
+    lines.append(text.text()).push_back('\n');
+    append(frames, {{FrameType::message}, text});
+    append(deflated, compression.frame_of(text));
   };
   Report report{.seen = 999, .state = {.id = 5}, .wants_in = true, .operation = Operation()};
   const Offer offer{.model = {{{"listed", {2, 3}}, {"ruled", {5, 4}}}},
@@ -96,7 +103,7 @@ std::vector<std::string> fuzz_seeds() {
   for (const Message& message : std::vector<Message>{report, report, StatusRequest{"run"}, Leave()})
     add(message);
   std::vector<std::string> seeds = data_frame_seeds();
-  seeds.insert(seeds.end(), {lines, frames});
+  seeds.insert(seeds.end(), {lines, frames, deflated});
   return seeds;
 }
 

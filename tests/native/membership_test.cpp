@@ -137,6 +137,35 @@ void calls_that_the_others_made_beside_a_round_are_made_alone() {
   BOOST_TEST_EQ(made, "together alone alone together ");
 }
 
+// The island votes, and the run then goes on to a state that it has to fetch.
+bool keeps_steps_after_voting(bool disconnects) {
+  IslandProtocol island({1, "a", {"a0"}}, -1);
+  Offer offer = offer_of(1, "3");
+  offer.policy.tuned = true;
+  island.offer(offer, {.id = 5});
+  island.submit({});
+  IslandView own{.id = 1,
+                 .role = Role::active,
+                 .taking_part = true,
+                 .layout = identify(offer.model, offer.layout)};
+  island.on_view({.attempt = 1, .state = {.id = 5}, .islands = {own}});
+  island.submit({.kind = OpKind::round, .weight = 3, .steps = 3});
+  island.on_done({island.view().value().ballot()});
+  if (disconnects) island.on_disconnected("a coordinator");
+  island.on_view({.attempt = 2, .state = {.id = 6}, .islands = {own}});
+  island.on_fetched(1, true, true);
+  BOOST_TEST(island.report().adopted);
+  const Id ballot = island.view().value().ballot();
+  island.on_done({ballot});
+  island.on_outcome({.ballot = ballot, .state = {.id = 7}});
+  return std::get<Finish>(island.take_directives().back()).outcome.keeps_steps;
+}
+
+void steps_are_kept_unless_their_vote_may_have_been_committed() {
+  BOOST_TEST(keeps_steps_after_voting(false));
+  BOOST_TEST(!keeps_steps_after_voting(true));
+}
+
 void newcomers_are_screened() {
   Island island;
   const uint16_t version = kProtocolVersions.newest;
@@ -176,6 +205,7 @@ void merged_notes_say_each_thing_once() {
 int main() try {
   zeroband::calls_run_beside_a_round_and_end_in_order();
   zeroband::calls_that_the_others_made_beside_a_round_are_made_alone();
+  zeroband::steps_are_kept_unless_their_vote_may_have_been_committed();
   zeroband::newcomers_are_screened();
   zeroband::merged_notes_say_each_thing_once();
   return boost::report_errors();

@@ -1,4 +1,4 @@
-// Seeded properties of tiles, shares, striping, link speeds and timed rounds.
+// Seeded properties of tiles, shares, striping, link speeds, timed rounds and sync().
 #include "diloco/plan.h"
 
 #include <boost/core/lightweight_test.hpp>
@@ -7,6 +7,8 @@
 #include <random>
 
 #include "collective/shares.h"
+#include "diloco/diloco_schedule.h"
+#include "diloco/tuned_plan.h"
 #include "layout/tiling.h"
 #include "transport/bandwidth_meter.h"
 #include "transport/striping.h"
@@ -165,6 +167,32 @@ void at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(Dice& dice)
   BOOST_TEST_LE(std::abs(std::ranges::max(times) - policy.period_seconds), 1.5 * slowest);
 }
 
+// The island is far behind the run when it calls sync(), and the other is about to call it too.
+void a_sync_waits_for_a_period_from_its_first_round(Dice& dice) {
+  const Policy policy{.period_steps = 2 + (dice() % 30), .tuned = true};
+  DiLoCoSchedule slow(policy, 1, "slow");
+  StateVersion state = slow.version();
+  state.plan.probe = 0;
+  state.tuning.choice.own_pace = true;
+  slow.on_join({.state = state}, false, false);
+  slow.count_steps(1, 0);
+  slow.sync();
+  const auto completes_at = [&](uint64_t step) {
+    const Report own{.operation = slow.begin(StepAction::begin_sync, false)};
+    const Report other{.operation = Operation{.position = step, .own_steps = step}};
+    Outcome outcome{.ballot = step, .state = state};
+    judge_round(policy, {.reports = {&own, &other}}, outcome);
+    outcome.state.step = step;
+    slow.finish(outcome, false);
+    return outcome.complete;
+  };
+  const uint64_t first = 100 + (dice() % 100);
+  BOOST_TEST(!completes_at(first));
+  BOOST_TEST(!completes_at(first + policy.period_steps));
+  BOOST_TEST(completes_at(first + policy.period_steps + 1));
+  BOOST_TEST(slow.next(Occasion::land) == StepAction::none);
+}
+
 }  // namespace
 }  // namespace zeroband
 
@@ -176,6 +204,7 @@ int main() try {
     zeroband::the_widest_connections_fill_a_link(dice);
     zeroband::a_link_is_measured_by_its_fastest_stretch_despite_bursts(dice);
     zeroband::at_a_steady_pace_nobody_waits_longer_than_a_step_of_the_slowest(dice);
+    zeroband::a_sync_waits_for_a_period_from_its_first_round(dice);
     if (boost::detail::test_errors() != 0) std::cout << "FAILED with seed " << seed << '\n';
   }
   return boost::report_errors();

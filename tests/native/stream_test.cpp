@@ -1,4 +1,5 @@
-// TLS key updates, between two streams whose every record passes through the test.
+// TLS key updates, between two streams whose every record passes through the test, and the
+// compression of messages.
 #include "transport/stream.h"
 
 #include <sys/socket.h>
@@ -7,6 +8,8 @@
 #include <boost/core/lightweight_test.hpp>
 #include <random>
 #include <vector>
+
+#include "transport/compression.h"
 
 namespace zeroband {
 namespace {
@@ -112,6 +115,30 @@ void keys_are_updated_while_both_sockets_are_full(size_t records_per_key) {
   BOOST_TEST_EQ(counts.size(), ((kBytes / kRecordBytes) + records_per_key - 1) / records_per_key);
 }
 
+// Each message is the last with a few changes, or is new and cannot be compressed.
+void messages_come_back_whole_and_repeats_cost_little(uint64_t seed) {
+  std::mt19937_64 dice(seed);
+  MessageCompression sender;
+  MessageCompression receiver;
+  std::string text;
+  for (int count = 0; count < 60; ++count) {
+    const bool repeats = !text.empty() && dice() % 3 != 0;
+    if (!repeats) text.resize(dice() % (size_t{2} << (dice() % 16)));
+    for (char& each : text) each = repeats && dice() % 100 != 0 ? each : static_cast<char>(dice());
+    const Frame frame = sender.frame_of(Buffer::copy_of(text));
+    BOOST_TEST(receiver.text_of(frame).text() == text);
+    if (repeats && text.size() < 8000) BOOST_TEST_LT(frame.payload.size(), 40 + (text.size() / 4));
+  }
+}
+
+void a_message_of_another_length_than_it_states_is_refused() {
+  for (const uint64_t length : {uint64_t{999}, uint64_t{1001}, uint64_t{1}, UINT64_MAX}) {
+    Frame frame = MessageCompression().frame_of(Buffer::copy_of(std::string(1000, 'a')));
+    frame.header = FrameHeader::of(FrameType::message, MessageFields{length});
+    BOOST_TEST_THROWS(MessageCompression().text_of(frame), PeerError);
+  }
+}
+
 }  // namespace
 }  // namespace zeroband
 
@@ -119,6 +146,10 @@ int main() try {
   for (const size_t records : {1, 5}) {
     zeroband::keys_are_updated_while_both_sockets_are_full(records);
   }
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    zeroband::messages_come_back_whole_and_repeats_cost_little(seed);
+  }
+  zeroband::a_message_of_another_length_than_it_states_is_refused();
   return boost::report_errors();
 } catch (const std::exception& error) {
   std::cout << error.what() << '\n';

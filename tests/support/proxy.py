@@ -4,6 +4,7 @@ import contextlib
 import socket
 import struct
 import threading
+import zlib
 
 from tests.support.cluster import free_port
 
@@ -26,7 +27,7 @@ def _read(stream, count):
 
 
 class Proxy:
-    """Passes everything on as it is. Tests override the `on_` methods."""
+    """Passes everything on, with messages inflated. Tests override the `on_` methods."""
 
     def __init__(self, target):
         host, port = target.split(":")
@@ -62,7 +63,7 @@ class Proxy:
                     threading.Thread(target=self._pump, args=(*ends, purpose), daemon=True).start()
 
     def _pump(self, source, sink, dialled, purpose):
-        lock = threading.Lock()
+        lock, inflater = threading.Lock(), zlib.decompressobj(-14)
 
         def send(data):
             with lock:
@@ -76,7 +77,11 @@ class Proxy:
                 send(GREETING.pack(*self.on_greeting(greeting)))
             while True:
                 kind, length, fields = HEADER.unpack(_read(stream, HEADER.size))
-                self.on_frame(purpose[0], kind, fields, _read(stream, length), send)
+                payload = _read(stream, length)
+                if kind == MESSAGE and (inflated := int.from_bytes(fields[:8], "little")):
+                    payload, fields = inflater.decompress(payload), bytes(8) + fields[8:]
+                    assert len(payload) == inflated
+                self.on_frame(purpose[0], kind, fields, payload, send)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
 

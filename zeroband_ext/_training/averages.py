@@ -279,7 +279,10 @@ class Averages:
                 exact = mean if local.is_floating_point() else mean.round()
                 staging.write(local, shard, exact.to(local.dtype))
 
-        self._pending.append(take_means) if later else take_means()
+        if later:
+            self._pending.append(take_means)
+        else:
+            take_means()
 
     def _warn_of_differences(self, outcome: Json) -> None:
         if names := sorted(differing(outcome, "buffers") - self._differing):

@@ -1,5 +1,6 @@
 """DiLoCo: every H steps, islands take one outer step on the mean of their pseudo-gradients."""
 
+import functools
 import json
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from zeroband_ext._config.settings import Settings
 from zeroband_ext._core import Effect, Occasion, StepAction
 from zeroband_ext._model.local_parameters import LocalParameter, Shard
 from zeroband_ext._session.session import Json, Session
-from zeroband_ext._training import damage, landing, record, sharing, signals, staging
+from zeroband_ext._training import anchor_moves, damage, landing, record, sharing, signals, staging
 from zeroband_ext._training.audit import Audit
 from zeroband_ext._training.changes import Bases, Load
 from zeroband_ext._training.copies import Copies
@@ -27,14 +28,6 @@ from zeroband_ext._training.saves import Save, Saves
 from zeroband_ext._training.selection import MOMENT
 from zeroband_ext._training.trainer import Trainer
 from zeroband_ext._training.training_state import Source
-
-
-def _move_slow_copies(before: Mapping[LocalParameter, Tensor]) -> None:
-    for local_parameter, values in before.items():
-        now = local_parameter.local().float()
-        for copy in local_parameter.slow:
-            lead = (copy - values.to(copy.device, torch.float32)) * local_parameter.lead_kept
-            copy.copy_(lead + now.to(copy.device))
 
 
 class DiLoCoTrainer(Trainer):
@@ -329,14 +322,17 @@ class DiLoCoTrainer(Trainer):
                 local_parameter.publish(local)
 
     def _apply(self, flight: RoundInFlight, before: Mapping[LocalParameter, Tensor]) -> None:
-        """`before` has the weights of those parameters that have slow copies."""
+        stepless = self.settings.tuned and flight.began_at_step == self.schedule.steps
 
         def write(local: Tensor, index: int) -> None:
             slot, new = self._slots[index], flight.received[index]
-            if flight.overlapped and self._is_stepless(flight):
-                self._add_change_exactly(flight, index, local)
+            add_change = functools.partial(self.buffers.add_change, flight, index, local)
+            if flight.overlapped and stepless:
+                assert new is not None
+                anchor = self._anchor[slot.span]
+                anchor_moves.add_exactly(local, slot.shard, anchor, new, add_change)
             elif flight.overlapped:  # That keeps the steps taken since the weights were sent.
-                self.buffers.add_change(flight, index, local)
+                add_change()
             else:
                 new = self._anchor[slot.span] if new is None else new
                 staging.write(local, slot.shard, new, non_blocking=True)
@@ -346,27 +342,12 @@ class DiLoCoTrainer(Trainer):
         self._write(lambda index: flight.sent[index] is not None, write)
         if not flight.overlapped:
             self.buffers.wait_for_writes()
-        _move_slow_copies(before)
+        anchor_moves.move_slow_copies(before)
         equal = [] if flight.overlapped else self._due(flight)
         backed = self.structure.masters.backed | self.inspection.hidden
         all_equal = equal and self.settings.fragments == 1 and self._is_whole(flight)
         modules = [h for p, h in self.structure.parameters.items() if all_equal and p in backed]
         self.audit.after_write(self.schedule.version.id, equal, modules)
-
-    def _is_stepless(self, flight: RoundInFlight) -> bool:
-        return self.settings.tuned and flight.began_at_step == self.schedule.steps
-
-    def _add_change_exactly(self, flight: RoundInFlight, index: int, local: Tensor) -> None:
-        """x + (G - x) rounds differently on each island, and no later round may come to mend it.
-
-        So values that are still as they were sent become the anchor's. The rest were edited.
-        """
-        slot, change = self._slots[index], flight.received[index]
-        assert change is not None
-        anchor = self._anchor[slot.span]
-        as_sent = (anchor - staging.on_host(local, slot.shard)).to(change.dtype) == change
-        self.buffers.add_change(flight, index, local)
-        staging.write(local, slot.shard, anchor.where(as_sent, staging.on_host(local, slot.shard)))
 
     def _is_whole(self, flight: RoundInFlight) -> bool:
         return not self.settings.tuned or len(self._due(flight)) == len(self._slots)
@@ -380,13 +361,10 @@ class DiLoCoTrainer(Trainer):
 
         def write(local: Tensor, index: int) -> None:
             slot = self._slots[index]
-            own = staging.on_host(local, slot.shard)
-            old, new = earlier[slot.span], anchor[slot.span]
-            # Values that have not moved become the anchor's, with no error from rounding.
-            staging.write(local, slot.shard, new.where(own == old.to(own), (new - old).add_(own)))
+            anchor_moves.rebase(local, slot.shard, earlier[slot.span], anchor[slot.span])
 
         self._write(lambda index: True, write)
-        _move_slow_copies(before)
+        anchor_moves.move_slow_copies(before)
         self.audit.forget_write()
 
     def _take_state(self, effect: Effect, work: _core.Work, outcome: Json, out: Arrays) -> None:
