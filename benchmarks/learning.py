@@ -23,7 +23,7 @@ PRETRAINED = "distilbert/distilgpt2"
 STEP_SECONDS = 0.1
 LARGE_MODEL = 25e6
 # On a scaled link both last this long, in which it carries the same part of the model as there.
-SCALED_STEP_SECONDS = 0.05
+SCALED_STEP_SECONDS = 0.025
 PACKET_BYTES = 1500
 QUEUED_PACKETS = 32
 
@@ -104,10 +104,11 @@ def _train(
     if on_islands:
         zeroband_ext.sync()
     began = time.monotonic()
+    # It runs before zeroband's hook, so a round's cost is not hidden in the sleep.
+    optimizer.register_step_post_hook(lambda *_: time.sleep(max(0, due - time.monotonic())))
     for step in range(run.steps):
         due = time.monotonic() + step_seconds
         task.loss(model, batch(training, step).long()).backward()
-        time.sleep(max(0, due - time.monotonic()))
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()

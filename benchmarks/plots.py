@@ -44,17 +44,20 @@ def _training(rows: Sequence[Row], path: Path) -> None:
 
 
 def _time_to_loss(rows: Sequence[Row], path: Path) -> None:
-    figure = Figure((9, 6.5), layout="constrained")
-    for number, case in enumerate(dict.fromkeys(row["case"] for row in rows), 1):
-        axes = figure.add_subplot(2, 2, number, title=case, xscale="log")
-        for row in (each for each in rows if each["case"] == case):
-            width = 2.5 if row["run"].startswith("zeroband") else 1
-            axes.plot(*zip(*row["curve"], strict=True), ".-", linewidth=width, label=row["run"])
-        axes.axhline(row["target"], color="black", linestyle=":", linewidth=1)
+    figure = Figure((9, 4), layout="constrained")
+    links = dict.fromkeys(row["link"] for row in rows)
+    for axes, link in zip(figure.subplots(1, len(links), sharey=True), links, strict=True):
+        curves = {row["run"]: row["curve"] for row in rows if row["link"] == link}
+        for name, curve in curves.items():
+            width = 2.5 if name.startswith("zeroband") else 1
+            axes.plot(*zip(*curve, strict=True), ".-", linewidth=width, label=name)
+        for target in {row["target"] for row in rows}:
+            axes.axhline(target, color="black", linestyle=":", linewidth=1)
+        axes.set(title=link, xscale="log", xlabel="seconds")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(fontsize=8)
-    figure.supxlabel("seconds; the dotted line is 3% above the synchronous run", fontsize=10)
-    figure.supylabel("final validation loss", fontsize=10)
+    figure.axes[0].set_ylabel("final validation loss")
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, names, loc="outside lower center", ncols=len(names), fontsize=8)
     figure.savefig(path)
 
 

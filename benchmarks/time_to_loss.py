@@ -7,24 +7,23 @@ link, so it is taken on loopback, and its time for each step from a short run on
 
 import itertools
 import math
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 from benchmarks import learning
 from benchmarks.harness import Row
 from benchmarks.learning import SCALED_STEP_SECONDS, Run
 
-STEPS = 600  # Of the synchronous run.
-LENGTHS = (480, 600, 780, 1200)
+ISLANDS = 2
+SYNCHRONOUS_STEPS = (600, 1200)  # The example's own length, and twice that.
+LENGTHS = (480, 600, 780, 1050, 1200, 1700)
 MARGIN = 1.03
 LINKS = (20, 200)
 # Each with the steps of its short run.
 FIXED: dict[str, tuple[dict[str, Any], int]] = {
-    "fixed, defaults": ({"sync_every": 30}, 60),
-    "fixed, 3 fragments, overlap 9": ({"fragments": 3, "overlap": 9}, 60),
-    "ddp mode": ({"mode": "ddp"}, 1),
+    "fixed, defaults": ({"sync_every": 30}, 150),
+    "fixed, 3 fragments, overlap 9": ({"fragments": 3, "overlap": 9}, 150),
+    "ddp mode": ({"mode": "ddp"}, 4),
 }
 
 Curve = list[tuple[float, float]]  # Seconds, and the final loss.
@@ -39,35 +38,34 @@ def _seconds_to(target: float, curve: Curve) -> float:
     return math.inf
 
 
-def _fixed_losses(runs: Sequence[Run], settings: dict[str, Any]) -> list[float]:
-    if settings.get("mode") == "ddp":
-        return [learning.synchronous(run).loss for run in runs]
-    return [learning.on_islands(replace(run, settings=settings)).loss for run in runs]
+def _losses(islands: int, settings: dict[str, Any]) -> list[float]:
+    in_one_process = islands == 1 or settings.get("mode") == "ddp"
+    runs = [Run(islands, steps, settings=settings) for steps in LENGTHS]
+    train = learning.synchronous if in_one_process else learning.on_islands
+    with ThreadPoolExecutor(2 if in_one_process else 1) as pool:
+        return [each.loss for each in pool.map(train, runs)]
 
 
-def _rows(islands: int) -> list[Row]:
-    runs = [Run(islands, steps) for steps in LENGTHS]
-    target = MARGIN * learning.synchronous(Run(islands, STEPS)).loss
-    alone = [(n * SCALED_STEP_SECONDS, learning.synchronous(Run(1, n)).loss) for n in LENGTHS]
-    losses = {name: _fixed_losses(runs, settings) for name, (settings, _) in FIXED.items()}
-    rows = []
-    for megabits in LINKS:
-        short = [Run(islands, n, megabits=megabits, settings=given) for given, n in FIXED.values()]
-        linked = [replace(run, megabits=megabits) for run in runs]
-        with ThreadPoolExecutor(len(short) + len(linked)) as pool:
-            results = list(pool.map(learning.on_islands, [*short, *linked]))
-        tuned = [(each.seconds, each.loss) for each in results[len(short) :]]
-        curves = {"zeroband, no settings": tuned, "one island alone": alone}
-        for name, run, result in zip(FIXED, short, results, strict=False):
-            times = (steps * result.seconds / run.steps for steps in LENGTHS)
-            curves[name] = list(zip(times, losses[name], strict=True))
-        case = f"{islands} islands, {megabits} Mbit/s"
-        for name, curve in curves.items():
-            row = {"case": case, "run": name, "seconds": _seconds_to(target, curve)}
-            rows.append({**row, "target": target, "curve": curve})
-            print(rows[-1], flush=True)
-    return rows
+def _curve(step_seconds: float, losses: list[float]) -> Curve:
+    return [(steps * step_seconds, loss) for steps, loss in zip(LENGTHS, losses, strict=True)]
 
 
 def measure() -> list[Row]:
-    return [*_rows(2), *_rows(4)]
+    alone = _curve(SCALED_STEP_SECONDS, _losses(1, {}))
+    losses = {name: _losses(ISLANDS, settings) for name, (settings, _) in FIXED.items()}
+    rows = []
+    for megabits in LINKS:
+        tuned = [learning.on_islands(Run(ISLANDS, n, megabits=megabits)) for n in LENGTHS]
+        curves = {"zeroband, no settings": [(each.seconds, each.loss) for each in tuned]}
+        curves["one island alone"] = alone
+        for name, (settings, steps) in FIXED.items():
+            short = learning.on_islands(Run(ISLANDS, steps, megabits=megabits, settings=settings))
+            curves[name] = _curve(short.seconds / steps, losses[name])
+        for steps in SYNCHRONOUS_STEPS:
+            target = MARGIN * losses["ddp mode"][LENGTHS.index(steps)]
+            case = {"link": f"{megabits} Mbit/s", "synchronous steps": steps, "target": target}
+            for name, curve in curves.items():
+                seconds = _seconds_to(target, curve)
+                rows.append({**case, "run": name, "seconds": seconds, "curve": curve})
+        print([each.plan for each in tuned], flush=True)
+    return rows
