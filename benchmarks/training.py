@@ -54,7 +54,7 @@ CASES = {
     "20 Mbit/s": Case(2, 20),
     "beside an island at half speed": Case(3, 200, slowness=2),
     "beside an island that pauses": Case(3, 100, seconds=45, pause=5),
-    "200, 20, then 200 Mbit/s": Case(2, 200, seconds=SLOW_SECONDS + 30, falls=True),
+    "200, 20, then 200 Mbit/s": Case(2, 200, seconds=SLOW_SECONDS + 60, falls=True),
 }
 
 

@@ -101,7 +101,8 @@ def test_many_simulated_islands_commit_rounds(count):
 
 
 @pytest.mark.parametrize(
-    "name", ["plan_test", "codec_test", "layout_test", "membership_test", "stream_test"]
+    "name",
+    ["plan_test", "tuner_test", "codec_test", "layout_test", "membership_test", "stream_test"],
 )
 def test_a_part_of_the_core(name):
     run(program(name))

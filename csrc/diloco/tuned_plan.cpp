@@ -23,7 +23,8 @@ constexpr double kLeastGrace = 0.5;
 constexpr double kGraceShareOfPeriod = 0.25;
 constexpr double kWeightOfLatestWait = 0.25;
 constexpr size_t kFewestLinkSamples = 4;
-constexpr size_t kHostSamples = 13;
+constexpr size_t kFewestHostSamples = 13;
+constexpr size_t kMostHostSamples = 128;
 // An island that gets no result trains on for this many periods. Further steps would be wasted.
 constexpr uint64_t kPeriodsOfOverlap = 4;
 // An island takes a step fewer only if it would otherwise be later than this part of a step.
@@ -34,10 +35,14 @@ void add_sample(std::vector<double>& samples, double sample, size_t most) {
   while (samples.size() > most) samples.erase(samples.begin());
 }
 
-// The lower quartile, since a disturbance only ever makes a time longer.
-double usual_of(std::vector<double> samples) {
+// The sample that has this part of the others below it.
+double quantile_of(std::vector<double> samples, double part) {
   std::ranges::sort(samples);
-  return samples.empty() ? 0 : samples[(samples.size() - 1) / 4];
+  return samples.at(static_cast<size_t>(part * static_cast<double>(samples.size() - 1)));
+}
+
+bool is_finer(const Choice& a, const Choice& b) {
+  return bytes_per_value(a.codec_up) > bytes_per_value(b.codec_up);
 }
 
 template <class Predicate>
@@ -159,9 +164,10 @@ class Planner {
     if (!tuning_.adapted || gathers()) return;
     double host = 0;
     for (const Report* each : facts_.reports) host = std::max(host, each->operation->host_seconds);
-    add_sample(samples_.host_seconds, host * tuning_.choice.rounds, kHostSamples);
-    if (samples_.host_seconds.size() == kHostSamples) {
-      measured_.host_seconds = usual_of(samples_.host_seconds);
+    add_sample(samples_.host_seconds, host * tuning_.choice.rounds, kMostHostSamples);
+    if (samples_.host_seconds.size() >= kFewestHostSamples) {
+      // A disturbance only ever makes a time longer.
+      measured_.host_seconds = quantile_of(samples_.host_seconds, 0.25);
     }
   }
 
@@ -203,7 +209,18 @@ class Planner {
     const bool known = samples_.seconds_per_byte.size() >= link_samples() &&
                        outcome_.state.round >= tuning_.chosen_at + link_samples();
     if (current && !known && current->own_pace != measured_.in_lockstep) return;
-    const Choice choice = choose(policy_, measured_, current);
+    Choice choice = choose(policy_, measured_, current);
+    if (current && known && choice != current && choice.own_pace == current->own_pace) {
+      // One lucky round must not cause a change that the next period would take back.
+      Measured median = measured_;
+      median.seconds_per_byte = quantile_of(samples_.seconds_per_byte, 0.5);
+      const Choice usual = choose(policy_, median, current);
+      if (usual == current || (is_finer(*current, usual) && is_finer(choice, *current))) return;
+      if (!is_finer(*current, usual)) {
+        choice = usual;
+        measured_ = median;
+      }
+    }
     if (choice == current) return;
     tuning_.choice = choice;
     tuning_.adapted = true;

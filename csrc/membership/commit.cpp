@@ -44,6 +44,10 @@ Time arrival_of(const IslandRecord& voter) {
   return std::min(voter.operation_since, voter.voted_at - Time(voter.report().vote->age_ms));
 }
 
+Time round_trip_of(const IslandRecord& voter) {
+  return voter.round_trips.empty() ? Time(0) : std::ranges::min(voter.round_trips);
+}
+
 // Also notes in the outcome how late each voter came.
 RoundFacts facts_of(const Roster& roster, const Islands& voters, Outcome& outcome) {
   RoundFacts facts;
@@ -55,10 +59,11 @@ RoundFacts facts_of(const Roster& roster, const Islands& voters, Outcome& outcom
   for (const IslandRecord* voter : voters) {
     facts.reports.push_back(&voter->report());
     if (keeps_time(voter)) first = std::min(first, arrival_of(*voter));
-    began = std::max(began, arrival_of(*voter));
-    voted = std::max(voted, voter->voted_at);
-    if (voter->round_trips.empty()) continue;
-    facts.round_trip = std::max(facts.round_trip, seconds_in(std::ranges::min(voter->round_trips)));
+    // A transfer may begin at a far island and end at a near one, so times are taken as of sending.
+    const Time on_its_way = round_trip_of(*voter) / 2;
+    began = std::max(began, arrival_of(*voter) - on_its_way);
+    voted = std::max(voted, voter->voted_at - on_its_way);
+    facts.round_trip = std::max(facts.round_trip, seconds_in(round_trip_of(*voter)));
   }
   facts.transfer = std::max(seconds_in(voted - began), 1e-3);
   for (size_t i = 0; i < voters.size(); ++i) {

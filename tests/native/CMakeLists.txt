@@ -68,7 +68,7 @@ if(MUTANTS)
 endif()
 
 foreach(name session_test plan_test protocol_test codec_test membership_test stream_test fuzz
-        layout_test large_island)
+        layout_test tuner_test large_island)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} core)
 endforeach()

@@ -31,7 +31,7 @@ def program(name, sanitize="", seconds=SECONDS):
 
 if __name__ == "__main__":
     build = functools.partial(program, seconds=None)  # In CI it gets only idle time.
-    parts = "plan", "codec", "layout", "membership", "stream", "protocol"
+    parts = "plan", "codec", "layout", "membership", "stream", "protocol", "tuner"
     for name in ("simulate", "large_island", *(f"{part}_test" for part in parts)):
         build(name)
     build("fuzz", "address,undefined")
