@@ -172,7 +172,8 @@ def test_weights_that_have_become_nan_do_not_displace_the_outer_state(cluster, f
 
 def test_with_no_sound_copy_all_stop_rather_than_start_afresh(cluster, folder):
     edit(folder / "a", not_finite)
-    a, b = cluster.islands("ab", round_timeout=2)
+    # b still names the cause after a has given up and left.
+    a, b = cluster.island("a", round_timeout=2), cluster.island("b", round_timeout=4)
     for pending in (load(a, folder, Pickled()), b.start(Script.join)):
         with pytest.raises(RankError, match=r"a sound copy of the run's state|trained state"):
             pending.result()

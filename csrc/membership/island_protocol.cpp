@@ -216,6 +216,7 @@ void IslandProtocol::tick(Time now) {
   const uint64_t end = missed_end();
   if ((own != nullptr && !own->blocked && end == 0) || halted_) {
     blocked_since_.reset();
+    missing_state_ = {};
     return;
   }
   if (!blocked_since_) blocked_since_ = now;
@@ -231,7 +232,14 @@ void IslandProtocol::tick(Time now) {
   const Time search = own == nullptr && view_ ? kTimeoutsPerSearch * heartbeat_timeout : Time(0);
   if (waited < Time(profile_.round_timeout_ms) + search) return;
   blocked_since_.reset();
-  if (!may_skip_round()) return halt(gave_up_on(waiting_));
+  if (!may_skip_round()) {
+    Reason reason = gave_up_on(waiting_);
+    if (missing_state_ && waiting_.cause != Cause::state_lost) {
+      reason.text += ". Before that it waited for " + missing_state_.text;
+      reason.cause = Cause::state_lost;
+    }
+    return halt(reason);
+  }
   report_.failed = running_.ballot;
   finish({.state = report_.state});
   advance();
@@ -451,6 +459,7 @@ void IslandProtocol::drop_tries() {
 void IslandProtocol::forget_download() { fetch_.target = report_.fetched = report_.kept_up = 0; }
 
 void IslandProtocol::notify(const Reason& waiting) {
+  if (waiting.cause == Cause::state_lost) missing_state_ = waiting;
   if (std::exchange(waiting_, waiting).text != waiting.text) {
     directives_.emplace_back(Notice{waiting.text});
   }

@@ -121,6 +121,7 @@ class IslandProtocol {
   std::vector<Id> fetch_layouts_;
   std::optional<Time> blocked_since_;
   Reason waiting_;
+  Reason missing_state_;  // Of this wait. It outlasts the islands that showed it, and gave up.
   std::vector<Directive> directives_;
 };
 

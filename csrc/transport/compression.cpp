@@ -36,7 +36,7 @@ MessageCompression::MessageCompression()
 MessageCompression::~MessageCompression() = default;
 
 Frame MessageCompression::frame_of(const Buffer& text) {
-  if (text.size() == 0 || text.size() > kMostDeflatedBytes) return {{FrameType::message}, text};
+  if (text.empty() || text.size() > kMostDeflatedBytes) return {{FrameType::message}, text};
   constexpr size_t kRoomForFlush = 16;
   std::string bytes(deflater_->upper_bound(text.size()) + kRoomForFlush, 0);
   zlib::z_params buffers = between(text.text(), bytes);
