@@ -217,7 +217,9 @@ std::string describe(const Measured& measured) {
   if (measured.seconds_per_byte > 0) {
     text += ", the link carries " + rounded(8e-6 / measured.seconds_per_byte) + " Mbit/s";
   }
-  text += ", a round trip takes " + rounded(1e3 * measured.round_trip) + " ms";
+  if (measured.round_trip > 0) {
+    text += ", a round trip takes " + rounded(1e3 * measured.round_trip) + " ms";
+  }
   if (measured.host_seconds > 0) {
     text += ", and a period's copies take " + rounded(1e3 * measured.host_seconds) + " ms";
   }

@@ -181,7 +181,11 @@ Outcome round_outcome(Roster& roster, Id ballot, Time now) {
   }
   const RoundFacts facts = facts_of(roster, voters, outcome);
   judge_round(offer->policy, facts, outcome);
-  if (!outcome.is_probe()) count_round(voters, now - roster.state_since, outcome);
+  if (outcome.is_probe()) {
+    outcome.state.probes += 1;
+  } else {
+    count_round(voters, now - roster.state_since, outcome);
+  }
   if (std::string news = plan_next_round(*offer, facts, roster.samples, outcome); !news.empty()) {
     roster.log(EventKind::tuned, std::move(news));
   }

@@ -190,7 +190,7 @@ void IslandProtocol::on_ping(const Ping& ping) {
     for (const IslandView& other : view_->islands) {
       if (other.can_donate()) donors.push_back(other.name);
     }
-    notify({"the run's state from " + list_of(donors)});
+    notify({"the run's state" + (donors.empty() ? "" : " from " + list_of(donors))});
   } else {
     notify({ping.waiting});
   }

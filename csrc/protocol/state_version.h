@@ -31,15 +31,16 @@ struct StateVersion {
   double peak = 0;         // The largest norm for each step that a round has let through.
   uint32_t settling = 0;   // Rounds to come in which a revision may explain a larger norm.
   Tuning tuning;
+  uint32_t probes = 0;  // Each gives the same values a new id.
   bool operator==(const StateVersion&) const = default;
 };
 ZEROBAND_RECORD(StateVersion, id, history, model, round, work, step, islands, first, revision,
-                revising, end, plan, loaded, epoch, island_ms, peak, settling, tuning)
+                revising, end, plan, loaded, epoch, island_ms, peak, settling, tuning, probes)
 
 // Most work wins. The order is total, and a state outranks its ancestors.
 inline bool outranks(const StateVersion& a, const StateVersion& b) {
-  return std::tie(a.work, a.revision, a.loaded, a.islands, b.first, a.round, a.id) >
-         std::tie(b.work, b.revision, b.loaded, b.islands, a.first, b.round, b.id);
+  return std::tie(a.work, a.revision, a.loaded, a.islands, b.first, a.round, a.probes, a.id) >
+         std::tie(b.work, b.revision, b.loaded, b.islands, a.first, b.round, b.probes, b.id);
 }
 
 }  // namespace zeroband

@@ -153,6 +153,7 @@ void Observer::check_commit(const Outcome& outcome, const Try& tried, bool is_ca
   std::ranges::sort(islands);
   require(islands == tried.islands, "a commit names other islands than were summed");
   environment_.reference.on_commit(outcome, is_call);
+  require(is_call || outranks(outcome.state, state), "a state does not outrank the one before it");
   const bool revises = !is_call && outcome.state.revising;
   if (revises) {
     environment_.say(slot_, "revision ", outcome.state.revision, " of ", islands.size(),
