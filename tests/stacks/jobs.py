@@ -46,7 +46,7 @@ class Launcher:
 class Job:
     """One life of an island. Its script saves to `out`, and resumes from there if it can."""
 
-    def __init__(self, launcher, words, ranks, folder, out, settings, hold_after=None):
+    def __init__(self, launcher, words, ranks, folder, out, settings, steps, pace):
         self.folder, self.out, self._ranks = folder, out, range(ranks)
         folder.mkdir()
         out.mkdir(exist_ok=True)
@@ -64,7 +64,8 @@ class Job:
                 environment={**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)},
                 words=words,
                 folder=folder,
-                hold_after=hold_after,
+                steps=steps,
+                pace=pace,
             )
             for rank in self._ranks
         ]
@@ -111,6 +112,10 @@ class Job:
         """For each rank."""
         files = [self.folder / f"batches-{rank}" for rank in self._ranks]
         return [list(map(json.loads, file.read_text().splitlines())) for file in files]
+
+    def rates(self):
+        """The learning rate of each step, on rank 0."""
+        return list(map(float, (self.folder / "rates-0").read_text().split()))
 
     def weights(self):
         """The model's own tensors on every rank, when the script ended."""

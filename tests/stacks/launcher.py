@@ -30,12 +30,13 @@ def _serve():
     sys.exit()
 
 
-def _run(environment, words, folder, hold_after):
+def _run(environment, words, folder, steps, pace):
     os.environ.update(environment)
     os.chdir(folder)
     for descriptor in (1, 2):
         os.dup2(os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
-    observer = Observer(folder, hold_after)
+    importlib.import_module("tiny").STEPS = steps
+    observer = Observer(folder, **pace)
     sys.argv = words
     if words[0].endswith(".py"):
         runpy.run_path(words[0], run_name="__main__")

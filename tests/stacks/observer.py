@@ -1,4 +1,4 @@
-"""Watches a stock script from outside: notes its batches, holds it at one, and keeps its weights.
+"""Watches a stock script from outside: notes its batches, rates and weights, and sets its pace.
 
 Every model here begins with an embedding, and takes one batch for each step.
 """
@@ -6,10 +6,12 @@ Every model here begins with an embedding, and takes one batch for each step.
 import json
 import logging
 import os
+import time
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.support.cluster import eventually
 
@@ -23,8 +25,8 @@ def _local(parameter):
 
 
 class Observer:
-    def __init__(self, folder, hold_after):
-        self._folder, self._hold_after = Path(folder), hold_after
+    def __init__(self, folder, hold_after, pause):
+        self._folder, self._hold_after, self._pause = Path(folder), hold_after, pause
         self._rank = os.environ["RANK"]
         self._entered, self._model, self._embedding = [], None, None
         self._batches = 0
@@ -32,6 +34,12 @@ class Observer:
         warnings.setLevel(logging.WARNING)
         logging.getLogger("zeroband").addHandler(warnings)
         nn.modules.module.register_module_forward_pre_hook(self._see)
+        register_optimizer_step_pre_hook(self._note_rate)
+
+    def _note_rate(self, optimizer, *_):
+        if (rate := optimizer.param_groups[0].get("lr")) is not None:  # Not a mere container.
+            with open(self._folder / f"rates-{self._rank}", "a") as file:
+                print(float(rate), file=file)
 
     def _see(self, module, inputs):
         if self._model is None:
@@ -45,6 +53,7 @@ class Observer:
         if self._batches == self._hold_after:
             (self._folder / f"held-{self._rank}").touch()
             eventually((self._folder / "release").exists, "the test", HOLD_SECONDS)
+        time.sleep(self._pause)
         self._batches += 1
         with open(self._folder / f"batches-{self._rank}", "a") as file:
             print(json.dumps(_local(inputs[0]).flatten().tolist()), file=file)

@@ -73,7 +73,7 @@ BY_HAND = [
     Stack("accelerate", "accelerate"),
     Stack("lightning", "lightning"),
     Stack("composer_fsdp", "composer"),
-    # Under plain Gloo too, a resumed job's tensor-parallel layers end with other weights.
+    # Under plain Gloo too, a resume gives a rank the optimizer state of another's part.
     Stack("composer_tp", "composer", ranks=4, tensor_parallel=2, resumes_exactly=False),
 ]
 ALL = [

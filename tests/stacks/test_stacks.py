@@ -2,106 +2,21 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
-import json
 
 import pytest
-import torch
 
 from tests.stacks import stacks
-from tests.stacks.jobs import SCRIPTS, Job, Launcher
+from tests.stacks.jobs import SCRIPTS
+from tests.stacks.runs import (
+    SYNC_EVERY,
+    assert_equal,
+    assert_one_end,
+    assert_warnings_of_a_late_island,
+)
 from tests.stacks.scripts.tiny import SAVE_EVERY, STEPS
-from tests.support.cluster import free_port
-from zeroband_ext import _core
 
 pytestmark = pytest.mark.stacks
-
-# The first checkpoint is in the middle of a period, and so is the last step.
-SYNC_EVERY = 4
-
-
-class Run:
-    def __init__(self, stack, launcher, folder, assets):
-        self.stack, self._launcher, self._folder = stack, launcher, folder
-        (folder / "assets").symlink_to(assets)
-        self._address = f"127.0.0.1:{free_port()}"
-        self._jobs = []
-
-    def start(self, name, hold_after=None, min_islands=2):
-        """Returns once the island is admitted, so that indices go by the order of the calls."""
-        settings = {
-            "island": name,
-            "coordinator": self._address,
-            "sync_every": SYNC_EVERY,
-            "min_islands": min_islands,
-            "total_steps": None if self.stack.saved else STEPS,
-        }
-        out, folder = self._folder / name, self._folder / f"{name}-{len(self._jobs)}"
-        words = self.stack.words(out)
-        job = Job(self._launcher, words, self.stack.ranks, folder, out, settings, hold_after)
-        self._jobs.append(job)
-        job.wait(lambda: self._role_of(name) is not None, "its admission")
-        return job
-
-    def _role_of(self, name):
-        """From the coordinator. `zeroband status` does not show when a newcomer is ready."""
-        try:
-            answer = _core.request_status(
-                self._address, "", _core.Access([], "", False, _core.HttpProxy("", "", [])), 5
-            )
-        except _core.PeerError:
-            return None
-        views = [island["view"] for island in json.loads(answer)["islands"]]
-        return next((view["role"] for view in views if view["name"] == name), None)
-
-    def let_in(self, name, holder):
-        """Starts an island while `holder` is held, and lets both go on once it can take part."""
-        job = self.start(name, min_islands=1)
-        job.wait(lambda: self._role_of(name) == "active", "it has the run's weights")
-        holder.release()
-        return job
-
-    def close(self):
-        for job in self._jobs:
-            job.kill()
-            print(f"--- {job.folder.name}\n{job.log[-5000:]}")
-
-
-@pytest.fixture(scope="module")
-def assets(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("assets")
-    stacks.write_assets(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def run_of(request, assets, tmp_path_factory):
-    """All the chosen stacks are imported at once, beside the first tests."""
-    cases = (item.callspec.params for item in request.session.items if hasattr(item, "callspec"))
-    families = {case["new_run"].family for case in cases if "new_run" in case}
-    launchers = {family: Launcher(family) for family in families}
-
-    def make(stack):
-        if stack.family not in launchers:
-            launchers[stack.family] = Launcher(stack.family)
-        return Run(stack, launchers[stack.family], tmp_path_factory.mktemp(stack.name), assets)
-
-    yield make
-    for launcher in launchers.values():
-        launcher.close()
-
-
-@pytest.fixture(scope="module", params=stacks.ALL)
-def new_run(request, run_of):
-    return functools.partial(run_of, request.param)
-
-
-@pytest.fixture
-def run(new_run):
-    made = new_run()
-    yield made
-    made.close()
 
 
 @pytest.fixture(scope="module")
@@ -113,26 +28,6 @@ def unbroken(new_run):
     finally:
         run.close()
     return run.stack, a, b
-
-
-def assert_equal(ours, theirs):
-    assert ours and all(each.isfinite().all() for each in ours.values())
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-
-
-def assert_one_end(stack, a, b):
-    a.finish(), b.finish()
-    assert_equal(a.weights(), b.weights())
-    if stack.saved:
-        (step_a, saved_a), (step_b, saved_b) = stack.saved(a.out), stack.saved(b.out)
-        assert step_a == step_b == STEPS
-        assert_equal(saved_a, saved_b)
-
-
-def assert_warned_only_of_idle_steps(stack, late):
-    """A late island's script outlasts the run, unless its count can be moved to the end."""
-    assert len(late.warnings) == (0 if stack.saved else 1), late.warnings
-    assert all("further optimizer steps leave the final model" in each for each in late.warnings)
 
 
 def test_no_script_names_zeroband():
@@ -185,7 +80,7 @@ def test_a_new_island_joins_a_live_run(run):
     assert_one_end(run.stack, a, b)
     assert "with a, b: " in a.log
     assert not a.warnings
-    assert_warned_only_of_idle_steps(run.stack, b)
+    assert_warnings_of_a_late_island(run.stack, b)
 
 
 def test_an_island_that_is_killed_and_restarted_ends_with_the_other(run):
@@ -199,7 +94,7 @@ def test_an_island_that_is_killed_and_restarted_ends_with_the_other(run):
     assert_one_end(run.stack, a, restarted)
     assert restarted.batches()[0][0] == b.batches()[0][SAVE_EVERY]
     assert "with a, b: " in a.log[alone:]
-    assert_warned_only_of_idle_steps(run.stack, restarted)
+    assert_warnings_of_a_late_island(run.stack, restarted, resumed=True)
 
 
 def test_megatron_resumes_its_outer_state_on_fewer_ranks(run_of):

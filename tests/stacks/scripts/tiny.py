@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-STEPS = 22
+STEPS = 22  # The launcher sets another number for a longer run.
 SAVE_EVERY = 6
 BATCH = 4
 VOCABULARY = 64
@@ -11,7 +11,8 @@ ASSETS = "../assets"
 
 
 def rows():
-    return torch.randint(VOCABULARY, (400, 16), generator=torch.Generator().manual_seed(0))
+    count = max(400, 4 * BATCH * STEPS)  # One epoch lasts to the end.
+    return torch.randint(VOCABULARY, (count, 16), generator=torch.Generator().manual_seed(0))
 
 
 class Model(nn.Module):
