@@ -255,3 +255,17 @@ def test_a_schedule_free_optimizer_converges_to_one_model_for_evaluation(cluster
     a, b = together(cluster.islands("ab", sync_every=10, total_steps=300), fit)
     toy.assert_identical(a, b)
     assert a.abs().max() < 0.02
+
+
+def test_a_schedule_free_copy_is_found_however_far_it_has_run_ahead(cluster):
+    def travel(script):
+        model = linear.Model(sizes={"weight": (2, 8)})
+        optimizer = ScheduleFree(model.parameters())
+        for _ in range(60):
+            (model.weight * linear.noise(script.name, shape=(2, 8))).sum().mul(100).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        optimizer.eval()
+        return model.weight.detach()
+
+    toy.assert_identical(*together(cluster.islands("ab", sync_every=30, total_steps=60), travel))

@@ -144,6 +144,8 @@ class Copies:
             for local_parameter in own if schedule_free else ():
                 local_parameter.lead_kept = SCHEDULE_FREE_LEAD_KEPT
             for label, all_found in by_label.items():
+                if schedule_free and label[-1] == "z":  # It may lead by more than NEAR.
+                    self._kinds.setdefault(label, "slow")
                 self._assign(label, _pair(all_found, own))
 
     def _assign(self, label: Label, pairs: Sequence[tuple[LocalParameter, Tensor]]) -> None:
