@@ -30,6 +30,14 @@ def share(script):
     return script.weights()
 
 
+def normalised(model):
+    return nn.Sequential(nn.BatchNorm1d(2), model), layouts.WHOLE_BATCH
+
+
+def distance(ours, theirs):
+    return sum(float((ours[key] - theirs[key]).square().sum()) for key in ours) ** 0.5
+
+
 def rounds_with(island, names):
     return sum(sorted(each) == [*names] for each in island.contributors().values())
 
@@ -103,6 +111,70 @@ def test_an_island_that_pauses_holds_nobody_up_and_loses_nothing(cluster, tmp_pa
     assert plan["own_pace"] and plan["sync_every"] == 6 and plan["reason"] in a.log
 
 
+@pytest.mark.parametrize("total", [120, None], ids=["the end", "sync"])
+def test_steps_from_long_ago_do_not_undo_the_last_round(cluster, total):
+    def train_and_share(script, steps):
+        script.train(steps)
+        return share(script)
+
+    cluster.settings |= {**TUNED, "total_steps": total}
+    a, b = islands = cluster.islands("ab")
+    together(islands, Script.join)
+    first = b.do(Script.weights)
+    stale = distance(b.do(Script.train, 5), first)
+    a.do(Script.train, 119)
+    last = a.start(train_and_share, 1)
+    a.await_log("waiting for b to catch up")
+    final = b.do(train_and_share, 1)
+    assert_replays(islands, [last.result(), final])
+    alone, _ = replay.final_anchor({"a": a.log[: a.log.index("a (no steps), b (no steps)")]})
+    assert 0 < distance(final, alone) < 0.1 * stale
+
+
+@pytest.mark.parametrize("thaws", [False, True], ids=["same layers", "a layer has thawed"])
+def test_an_island_that_is_back_only_for_the_end_takes_the_runs_buffers(cluster, thaws):
+    def build(model):
+        model.first.requires_grad_(not thaws)
+        return normalised(model)
+
+    def train_to_the_end(script):
+        script.train(60)
+        script.model.requires_grad_(True)
+        script.train(60)
+
+    cluster.settings |= {**TUNED, "total_steps": 120}
+    a, b = islands = cluster.islands("ab")
+    together(islands, Script.join, build)
+    b.do(Script.train, 5)
+    ended = a.start(train_to_the_end)
+    a.await_log("waiting for b to catch up")
+    b.do(Script.train, 1)
+    ended.result()
+    final, other = together(islands, Script.weights)
+    alone = nn.BatchNorm1d(2)
+    for step in range(120):
+        alone(toy.batch("a", step)[0])
+    for weights in (final, other):
+        del weights["0.num_batches_tracked"]
+        torch.testing.assert_close(weights["0.running_mean"], alone.running_mean)
+    toy.assert_identical(final, other)
+    assert a.do(Script.status).round < 120
+
+
+def test_a_faster_island_is_not_late_after_it_has_waited(cluster, tmp_path):
+    def train(script):
+        train_until(script, tmp_path / "never", 0.3 if script.name == "b" else 0.15)
+
+    cluster.settings |= {**TUNED, "total_steps": 36}
+    islands = cluster.islands("ab")
+    together(islands, Script.join)
+    together(islands, train)
+    assert "islands wait for each other" in islands[0].log
+    lines = list(replay.rounds_in(islands[1].log).values())
+    changed = next(i for i, line in enumerate(lines) if line["seconds"])
+    assert lines[changed]["began"] - lines[changed - 1]["began"] > 1  # Three fill the period.
+
+
 def test_sync_and_the_global_group_wait_for_a_slower_island(cluster, torch_layer):
     def train(script, steps):
         for _ in range(steps):
@@ -153,9 +225,6 @@ def test_the_next_model_waits_for_an_island_that_is_late(cluster, tmp_path):
 
 
 def test_buffers_are_shared_and_a_slower_island_ends_with_the_run(cluster, tmp_path):
-    def normalised(model):
-        return nn.Sequential(nn.BatchNorm1d(2), model), layouts.WHOLE_BATCH
-
     def train(script):
         train_until(script, tmp_path / "never", 0.1 if script.name == "b" else 0.01)
         return script.steps

@@ -364,8 +364,12 @@ bool is_waited_for(const Outcome& outcome, uint64_t script_step) {
 uint64_t gap_after(const Outcome& outcome, Id island) {
   const RoundPlan& plan = outcome.state.plan;
   const Contributor* own = outcome.find(island);
-  if (own == nullptr || !outcome.plan || outcome.plan->seconds == 0 || plan.seconds != 0) {
-    return own_gap(plan, own);
+  if (own == nullptr || !outcome.plan) return own_gap(plan, own);
+  if (outcome.plan->seconds == 0 || plan.seconds != 0) {
+    // After a round that all have waited for, none is behind.
+    const bool waited = outcome.plan->most_overlap == 0 || (outcome.complete && own->syncs);
+    Contributor timed = {.pace = own->pace, .late = waited ? 0 : own->late};
+    return own_gap(plan, &timed);
   }
   // The islands are to be in step from now, so each first makes up the steps that it lacks.
   uint64_t furthest = 0;

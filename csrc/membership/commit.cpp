@@ -34,7 +34,8 @@ Contributor contributor_of(const IslandRecord& voter, const Operation& operation
           .pace = operation.pace,
           .own_steps = operation.own_steps,
           .joined_at = operation.joined_at,
-          .syncs = operation.syncs};
+          .syncs = operation.syncs,
+          .adopted = voter.report().adopted};
 }
 
 double seconds_in(Time time) { return std::chrono::duration<double>(time).count(); }

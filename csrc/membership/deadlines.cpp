@@ -290,7 +290,10 @@ Islands missed_islands(Roster& roster) {
            island.report().operation->gathers();
   });
   return roster.select([&](const IslandRecord& island) {
-    return gathers && island.excused_until && island.view.role == Role::joining &&
+    if (!gathers || !island.excused_until) return false;
+    // One with an earlier model is idle, and once it is back only a commit lets it in.
+    if (island.view.role == Role::idle) return !island.report().operation;
+    return island.view.role == Role::joining &&
            (!island.report().ready || island.report().fetched != roster.state.id);
   });
 }

@@ -103,10 +103,11 @@ struct Contributor {
   uint64_t own_steps = 0;
   uint64_t joined_at = 0;
   bool syncs = false;
-  double late = 0;  // Seconds by which it came to the round after the first.
+  double late = 0;       // Seconds by which it came to the round after the first.
+  bool adopted = false;  // It has taken the run's state on its way into the round.
 };
 ZEROBAND_RECORD(Contributor, id, name, ranks, weight, scale, norm, note, total, closing, pace,
-                own_steps, joined_at, syncs, late)
+                own_steps, joined_at, syncs, late, adopted)
 
 struct Outcome {
   uint64_t serial = 0;

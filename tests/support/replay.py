@@ -48,7 +48,14 @@ class _Island:
         self.name, self.steps = name, 0
         self.model = toy.model(0, ballast)
         self.optimizer = toy.sgd(self.model.parameters())
-        self.anchor = toy.weights_of(self.model)  # As far as it knows.
+        self.anchor, self.run_step = toy.weights_of(self.model), 0  # As far as it knows.
+
+    def catch_up(self, anchor, line):
+        periods = (line["step"] - self.run_step) / line["period"]
+        divisor = max(1, periods) * (2 + periods if set(line["gathers"]) - {self.name} else 1)
+        for key, values in toy.weights_of(self.model).items():
+            moved = anchor[key] + (values - self.anchor[key]) / divisor
+            self.model.get_parameter(key).detach().copy_(moved)
 
     def train_to(self, step):
         for self.steps in range(self.steps + 1, step + 1):  # noqa: B020
@@ -84,12 +91,9 @@ def final_anchor(logs, ballast=0):
         for name, line in lines.items():
             island = islands[name]
             island.train_to(line["landed"])
-            before = {
-                "apply": {k: sent[name][k] for k in keys},
-                "rebase": island.anchor,
-                "none": {},
-            }
-            for key, values in before[line["effect"]].items():
-                island.model.get_parameter(key).detach().add_(anchor[key] - values)
-            island.anchor = dict(anchor)
+            if line["effect"] == "rebase":
+                island.catch_up(anchor, line)
+            for key in {"apply": keys, "rebase": [], "none": []}[line["effect"]]:
+                island.model.get_parameter(key).detach().add_(anchor[key] - sent[name][key])
+            island.anchor, island.run_step = dict(anchor), line["step"]
     return anchor, gains

@@ -10,12 +10,26 @@ import torch
 from torch import Tensor
 
 from zeroband_ext._model.local_parameters import LocalParameter, Shard
+from zeroband_ext._session.session import Json
 from zeroband_ext._training import staging
 
 
-def rebase(local: Tensor, shard: Shard, old: Tensor, new: Tensor) -> None:
+def part_kept(outcome: Json, island: int, step: int) -> float:
+    """Of the pseudo-gradient of an island that last had the run's state at `step`.
+
+    The run has since made much of the same progress, so all of it would overshoot. A low weight in
+    the mean does not prevent that if the others have no steps left, as in `sync()` or at the end.
+    """
+    state = outcome["state"]
+    missed: float = max(state["step"] - step, 0) / max(state["tuning"]["choice"]["period"], 1)
+    others = (each for each in outcome["contributors"] if each["id"] != island)
+    alone = any(each["closing"] or each["syncs"] for each in others)
+    return 1 / max(missed, 1) / (2 + missed if alone else 1)
+
+
+def rebase(local: Tensor, shard: Shard, old: Tensor, new: Tensor, kept: float) -> None:
     own = staging.on_host(local, shard)
-    staging.write(local, shard, new.where(own == old.to(own), (new - old).add_(own)))
+    staging.write(local, shard, new.where(own == old.to(own), (own - old).mul_(kept).add_(new)))
 
 
 def add_exactly(

@@ -178,7 +178,11 @@ class Averages:
         idle = not any(each["weight"] for each in contributors)
         # What a bad update has done to an island's buffers cannot be clipped.
         sound = (c for c in contributors if c["scale"] == 1 and not said_by(c, "new"))
-        weights = {c["id"]: c["weight"] or idle for c in sound}
+        # The buffers of an island that has just taken the run's weights belong to older ones.
+        holders = [c["id"] for c in contributors if not c["adopted"]]
+        weights = {
+            c["id"]: c["weight"] or (idle and (c["id"] in holders or not holders)) for c in sound
+        }
         givers = [island for island, weight in weights.items() if weight]
         if not givers:
             return []

@@ -278,6 +278,7 @@ class DiLoCoTrainer(Trainer):
         followed = {s.local_parameter for s in moved if s.local_parameter.slow}
         before = {each: each.local().clone() for each in followed if not each.resized}
         self.audit.before_write(flight.overlapped)
+        last_step = self.schedule.version.step
         with self._taking(work, [] if flight.overlapped or adopted else flight.received):
             fragments, effect = self.schedule.fragments, self.schedule.finish(work)
             try:
@@ -286,7 +287,8 @@ class DiLoCoTrainer(Trainer):
                 if effect == Effect.apply:
                     self._apply(flight, before)
                 elif effect == Effect.rebase:
-                    self._rebase(work, before)
+                    kept = anchor_moves.part_kept(outcome, self.session.id, last_step)
+                    self._rebase(work, before, kept)
                 else:
                     self._take_state(effect, work, outcome, [])
             finally:
@@ -352,8 +354,10 @@ class DiLoCoTrainer(Trainer):
     def _is_whole(self, flight: RoundInFlight) -> bool:
         return not self.settings.tuned or len(self._due(flight)) == len(self._slots)
 
-    def _rebase(self, work: _core.Work, before: Mapping[LocalParameter, Tensor]) -> None:
-        """Takes the run's state, and leaves this island's pseudo-gradient as it is."""
+    def _rebase(
+        self, work: _core.Work, before: Mapping[LocalParameter, Tensor], kept: float
+    ) -> None:
+        """Takes the run's state, and keeps that part of this island's pseudo-gradient."""
         earlier = self._state[0]
         self._use(work.adopted())
         self.copies.find(self.local_parameters)
@@ -361,7 +365,7 @@ class DiLoCoTrainer(Trainer):
 
         def write(local: Tensor, index: int) -> None:
             slot = self._slots[index]
-            anchor_moves.rebase(local, slot.shard, earlier[slot.span], anchor[slot.span])
+            anchor_moves.rebase(local, slot.shard, earlier[slot.span], anchor[slot.span], kept)
 
         self._write(lambda index: True, write)
         anchor_moves.move_slow_copies(before)

@@ -112,6 +112,9 @@ class RoundLogger:
                 "step": state["step"],
                 "period": state["tuning"]["choice"]["period"],
             }
+            run["gathers"] = [
+                each["name"] for each in outcome["contributors"] if each["closing"] or each["syncs"]
+            ]
             facts = {**run, **steps, **outcome["plan"]}
             log.debug("details of a round: %s", json.dumps(facts))
 
@@ -129,7 +132,7 @@ class RoundLogger:
             )
         self._norms[fragments] = max(largest, per_step)
 
-    def summary(self, steps: int) -> None:
+    def summary(self, steps: int, finished: bool) -> None:
         waiting, running = self._times()
         log.info(
             "summary: %d rounds and %d steps in %.1f s, %.0f%% of it waiting; rank 0 sent %s",
@@ -139,7 +142,7 @@ class RoundLogger:
             100 * waiting / running,
             size_text(self._session.status()["bytes_sent"]),
         )
-        if self.rounds == 0 and steps > 0:
+        if self.rounds == 0 and steps > 0 and not finished:
             log.warning(
                 "no round was held, so this island shared nothing: lower ZEROBAND_SYNC_EVERY (%s)",
                 self._session.settings.sync_every,

@@ -52,7 +52,8 @@ class Saves:
                 "the last %d steps were never shared, so the final weights are this island's own; "
                 "%s, or call zeroband_ext.sync() before the last save",
                 unshared,
-                f"train on to the total of {total} (a turn of each optimizer is one step)"
+                f"train on to the total of {total} (a turn of each optimizer is one step, and one "
+                "that a GradScaler skips is none)"
                 if total > steps + 1
                 else f"set ZEROBAND_TOTAL_STEPS={steps}",
             )

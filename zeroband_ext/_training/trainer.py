@@ -352,7 +352,7 @@ class Trainer(TrainingState):
     def close(self) -> None:
         if self.joined:
             self.buffers.join()
-            self.round_logger.summary(self.steps_in_all)
+            self.round_logger.summary(self.steps_in_all, self.ending.finished)
         if self.ending.total > self.steps_in_all and not self.ending.finished:
             self._attendance.review_early_stop(self.schedule.steps, self.ending.total)
         self.review_saves()
