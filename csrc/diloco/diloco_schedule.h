@@ -33,6 +33,8 @@ class DiLoCoSchedule final : public Schedule {
   // schedule of that at the same step.
   [[nodiscard]] bool awaits_arrival() const;
   void note_arrival() { arrived_ = true; }
+  // How far the run had gone on without this island, when it last caught up.
+  [[nodiscard]] double missed_periods() const { return missed_periods_; }
   // The script has taken its last step.
   void close() { closes_ = !finished(); }
   [[nodiscard]] StepAction next(Occasion occasion) const;

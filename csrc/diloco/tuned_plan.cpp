@@ -308,10 +308,10 @@ bool is_complete(const Policy& policy, const RoundFacts& facts, const StateVersi
 }
 
 // An island that came late takes fewer steps, so that all come to the next round together.
-uint64_t own_gap(const RoundPlan& plan, const Contributor* own) {
-  if (plan.seconds == 0 || own == nullptr || own->pace <= 0) return plan.gap;
-  const double seconds = plan.seconds - (plan.most_overlap != 0 ? own->late : 0);
-  const double steps = std::floor((seconds / own->pace) + kLateness);
+uint64_t own_gap(const RoundPlan& plan, double pace, double late) {
+  if (plan.seconds == 0 || pace <= 0) return plan.gap;
+  const double seconds = plan.seconds - (plan.most_overlap != 0 ? late : 0);
+  const double steps = std::floor((seconds / pace) + kLateness);
   return static_cast<uint64_t>(std::fmax(std::fmin(steps, static_cast<double>(plan.gap)), 1));
 }
 
@@ -364,12 +364,12 @@ bool is_waited_for(const Outcome& outcome, uint64_t script_step) {
 uint64_t gap_after(const Outcome& outcome, Id island) {
   const RoundPlan& plan = outcome.state.plan;
   const Contributor* own = outcome.find(island);
-  if (own == nullptr || !outcome.plan) return own_gap(plan, own);
+  if (own == nullptr) return plan.gap;
+  if (!outcome.plan) return own_gap(plan, own->pace, own->late);
   if (outcome.plan->seconds == 0 || plan.seconds != 0) {
     // After a round that all have waited for, none is behind.
     const bool waited = outcome.plan->most_overlap == 0 || (outcome.complete && own->syncs);
-    Contributor timed = {.pace = own->pace, .late = waited ? 0 : own->late};
-    return own_gap(plan, &timed);
+    return own_gap(plan, own->pace, waited ? 0 : own->late);
   }
   // The islands are to be in step from now, so each first makes up the steps that it lacks.
   uint64_t furthest = 0;
@@ -383,10 +383,10 @@ uint64_t gap_after(const Outcome& outcome, Id island) {
 uint64_t gap_after_catching_up(const Outcome& outcome, Id island) {
   const RoundPlan& plan = outcome.state.plan;
   if (outcome.is_probe()) return 1;
-  Contributor own = outcome.find(island) == nullptr ? Contributor() : *outcome.find(island);
-  if (own.pace == 0) own.pace = plan.seconds / static_cast<double>(plan.gap);
-  own.late = plan.seconds * static_cast<double>(plan.overlap) / static_cast<double>(plan.gap);
-  return own_gap(plan, &own);
+  const Contributor* own = outcome.find(island);
+  const auto gap = static_cast<double>(plan.gap);
+  const double pace = own == nullptr || own->pace == 0 ? plan.seconds / gap : own->pace;
+  return own_gap(plan, pace, plan.seconds * static_cast<double>(plan.overlap) / gap);
 }
 
 }  // namespace zeroband

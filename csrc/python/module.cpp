@@ -298,6 +298,7 @@ void bind_schedules(py::module_& module) {
       .def("sync", &DiLoCoSchedule::sync)
       .def_property_readonly("is_last_of_sync", &DiLoCoSchedule::is_last_of_sync)
       .def_property_readonly("awaits_arrival", &DiLoCoSchedule::awaits_arrival)
+      .def_property_readonly("missed_periods", &DiLoCoSchedule::missed_periods)
       .def("note_arrival", &DiLoCoSchedule::note_arrival)
       .def("close", &DiLoCoSchedule::close)
       .def("next", &DiLoCoSchedule::next)

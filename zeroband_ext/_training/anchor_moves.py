@@ -12,18 +12,16 @@ from torch import Tensor
 from zeroband_ext._model.local_parameters import LocalParameter, Shard
 from zeroband_ext._session.session import Json
 from zeroband_ext._training import staging
+from zeroband_ext._training.notes import gathering_in
 
 
-def part_kept(outcome: Json, island: int, step: int) -> float:
-    """Of the pseudo-gradient of an island that last had the run's state at `step`.
+def part_kept(outcome: Json, island: int, missed: float) -> float:
+    """Of the pseudo-gradient of an island that has missed this many periods.
 
     The run has since made much of the same progress, so all of it would overshoot. A low weight in
     the mean does not prevent that if the others have no steps left, as in `sync()` or at the end.
     """
-    state = outcome["state"]
-    missed: float = max(state["step"] - step, 0) / max(state["tuning"]["choice"]["period"], 1)
-    others = (each for each in outcome["contributors"] if each["id"] != island)
-    alone = any(each["closing"] or each["syncs"] for each in others)
+    alone = any(each["id"] != island for each in gathering_in(outcome))
     return 1 / max(missed, 1) / (2 + missed if alone else 1)
 
 

@@ -278,7 +278,6 @@ class DiLoCoTrainer(Trainer):
         followed = {s.local_parameter for s in moved if s.local_parameter.slow}
         before = {each: each.local().clone() for each in followed if not each.resized}
         self.audit.before_write(flight.overlapped)
-        last_step = self.schedule.version.step
         with self._taking(work, [] if flight.overlapped or adopted else flight.received):
             fragments, effect = self.schedule.fragments, self.schedule.finish(work)
             try:
@@ -287,8 +286,7 @@ class DiLoCoTrainer(Trainer):
                 if effect == Effect.apply:
                     self._apply(flight, before)
                 elif effect == Effect.rebase:
-                    kept = anchor_moves.part_kept(outcome, self.session.id, last_step)
-                    self._rebase(work, before, kept)
+                    self._rebase(work, outcome, before)
                 else:
                     self._take_state(effect, work, outcome, [])
             finally:
@@ -355,9 +353,10 @@ class DiLoCoTrainer(Trainer):
         return not self.settings.tuned or len(self._due(flight)) == len(self._slots)
 
     def _rebase(
-        self, work: _core.Work, before: Mapping[LocalParameter, Tensor], kept: float
+        self, work: _core.Work, outcome: Json, before: Mapping[LocalParameter, Tensor]
     ) -> None:
-        """Takes the run's state, and keeps that part of this island's pseudo-gradient."""
+        """Takes the run's state, and keeps part of this island's pseudo-gradient."""
+        kept = anchor_moves.part_kept(outcome, self.session.id, self.schedule.missed_periods)
         earlier = self._state[0]
         self._use(work.adopted())
         self.copies.find(self.local_parameters)

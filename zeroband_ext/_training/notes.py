@@ -34,6 +34,11 @@ def differing(outcome: Json, key: str) -> set[str]:
     return {name for (name, _), by in seen.items() if not set.intersection(*by.values())}
 
 
+def gathering_in(outcome: Json) -> list[Json]:
+    """The contributors that wait for all the others: in `sync()`, or at the end."""
+    return [each for each in outcome["contributors"] if each["closing"] or each["syncs"]]
+
+
 def is_probe(outcome: Json) -> bool:
     """The round has only timed the links, and has no notes."""
     return bool(outcome["plan"] and outcome["plan"]["probe"])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zeroband_ext._config.log import log, printable, size_text
 from zeroband_ext._session.session import Json, Session
+from zeroband_ext._training.notes import gathering_in
 from zeroband_ext._training.structure import BARE_MARK
 
 HINT_SHARE = 0.2
@@ -111,10 +112,8 @@ class RoundLogger:
                 "round": state["round"],
                 "step": state["step"],
                 "period": state["tuning"]["choice"]["period"],
+                "gathers": [each["name"] for each in gathering_in(outcome)],
             }
-            run["gathers"] = [
-                each["name"] for each in outcome["contributors"] if each["closing"] or each["syncs"]
-            ]
             facts = {**run, **steps, **outcome["plan"]}
             log.debug("details of a round: %s", json.dumps(facts))
 
