@@ -150,4 +150,4 @@ dist.all_reduce(torch.ones(9), group=zeroband_ext.global_group(), async_op=True)
     settings = {"coordinator": cluster.address, "min_islands": 1, "sync_every": 2, "overlap": 1}
     done = python(source, **variables(settings))
     assert done.returncode == 0, done.stderr
-    assert "summary: 1 rounds and 4 steps" in done.stderr
+    assert "summary: 1 round and 4 steps" in done.stderr

@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "zeroband_ext"
 # Each may import those before it, and none after it.
 LAYERS = [
     *("_options", "_config", "_core", "_session", "_torch", "_model", "_stacks", "_training"),
-    *("_api", "dropin", "_autoload", "__init__", "cli", "__main__"),
+    *("_export", "_api", "dropin", "_autoload", "__init__", "cli", "__main__"),
 ]
 WITHOUT_TORCH = ["_options", "_config", "_session"]
 # These adapt to the private names of libraries other than torch.

@@ -110,7 +110,7 @@ def test_a_newcomer_that_differs_is_refused_with_the_cause(cluster, settings, ca
 @pytest.mark.parametrize(
     ("greeting", "cause"),
     [
-        (preamble(version=7), "it speaks protocol version 7"),
+        (preamble(version=8), "it speaks protocol version 8"),
         (b"SSH-2.0-OpenSSH_9.2\r\n", "another program is using that port"),
         (b"", "gave up after ZEROBAND_ROUND_TIMEOUT of waiting for .* coordinator at 127.0.0.1"),
     ],

@@ -14,6 +14,7 @@ from selenium.webdriver.common.by import By
 
 import zeroband_ext
 from tests.support.cluster import RankError, command, eventually, finish, read_until, together
+from tests.support.commands import survey
 from tests.support.script import Script
 
 TOKEN = "correct horse battery staple"
@@ -28,12 +29,6 @@ def run(cluster):
     together(islands, Script.join)
     together(islands, Script.rounds, 2)
     return islands
-
-
-def survey(cluster):
-    status, output = finish(cluster.command("status", "--json"))
-    assert status == 0, output
-    return json.loads(output)
 
 
 @pytest.mark.launching

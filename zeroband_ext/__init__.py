@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from zeroband_ext import _autoload
 
 if TYPE_CHECKING:
-    from zeroband_ext._api import DiLoCo, global_group, status, sync
+    from zeroband_ext._api import DiLoCo, global_group, report, status, sync
     from zeroband_ext._options import Options
 
 __version__ = "0.1.0"
-__all__ = ["DiLoCo", "Options", "global_group", "status", "sync"]
+__all__ = ["DiLoCo", "Options", "global_group", "report", "status", "sync"]
 
 
 def __getattr__(name: str) -> Any:

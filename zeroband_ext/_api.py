@@ -13,7 +13,7 @@ from zeroband_ext._config.log import rank_log
 from zeroband_ext._session import process_state
 from zeroband_ext._torch import private
 from zeroband_ext._torch.global_group import group_of
-from zeroband_ext._training import record
+from zeroband_ext._training import record, reports
 from zeroband_ext._training.diloco import DiLoCoTrainer
 from zeroband_ext._training.policy import plan_in_force
 from zeroband_ext._training.selection import Request, select
@@ -54,11 +54,24 @@ def status() -> Status:
         island_index=session.index,
         islands=sorted(island["name"] for island in view["islands"]),
         round=trainer.schedule.version.round if trainer and joined else view["state"]["round"],
-        global_step=trainer.schedule.global_step if trainer and joined else view["state"]["step"],
+        global_step=process.global_step,
         bytes_sent=status["bytes_sent"],
         finished=trainer is not None and trainer.ending.finished,
         plan=plan_in_force((trainer or session).settings, trainer.schedule if trainer else None),
     )
+
+
+@private.disable_dynamo
+def report(**numbers: float | Tensor) -> None:
+    """Shows numbers, such as the loss, in `zeroband status`, the dashboard and Prometheus.
+
+    It is local and cheap, and does not wait for a tensor's device. Outside a run it does nothing.
+
+        zeroband_ext.report(loss=loss, lr=scheduler.get_last_lr()[0])
+    """
+    reports.check(numbers)
+    if (process := process_state.live()) is not None and process.reports is not None:
+        process.reports.from_script(numbers)
 
 
 def global_group(codec: str | None = None) -> dist.ProcessGroup:

@@ -52,7 +52,7 @@ StepAction DiLoCoSchedule::due(Occasion occasion) const {
     return StepAction::begin_again;
   }
   if (!finished() && (closes_ || closing_ > 0)) return StepAction::begin_closing;
-  if (sync_rounds_ > 0) return StepAction::begin_sync;
+  if (sync_rounds_ > 0 || (stops() && !finished())) return StepAction::begin_sync;
   if (finished() || steps_since_round() < counts_.gap) return StepAction::none;
   if (displaced) return StepAction::begin;
   if (occasion != Occasion::step) return StepAction::none;
@@ -109,8 +109,8 @@ void DiLoCoSchedule::add_tuning(Operation& operation) {
   }
   operation.own_steps = counts_.steps;
   operation.joined_at = joined_at_;
-  operation.syncs = sync_rounds_ > 0;
-  operation.synced_at = operation.syncs ? synced_at_ : std::nullopt;
+  operation.syncs = sync_rounds_ > 0 || stops();
+  operation.synced_at = sync_rounds_ > 0 && !stops() ? synced_at_ : std::nullopt;
   operation.in_lockstep = in_lockstep_;
   if (operation.weight == 0) return;
   operation.steps += uncounted_;
@@ -126,7 +126,7 @@ Effect DiLoCoSchedule::finish(const Outcome& outcome, bool adopted) {
   const bool holds_round = in_flight_.has_value();
   if (holds_round && outcome.ballot == 0 && !adopted && !outcome.model) {  // The plan has changed.
     take_back_round();
-    version_ = outcome.state;
+    take_version(outcome.state);
     counts_.gap = std::min(steps_since_round(), version_.plan.gap);
     return Effect::none;
   }
@@ -209,7 +209,7 @@ Effect DiLoCoSchedule::end_round(const Outcome& outcome, bool adopted) {
 Effect DiLoCoSchedule::on_join(const Outcome& outcome, bool adopted, bool keeps_steps) {
   const bool same_round = keeps_steps && outcome.state.round == version_.round;
   const bool starts_over = adopted && !same_round;
-  version_ = outcome.state;
+  take_version(outcome.state);
   joined_ = !version_.revising;
   if (starts_over) {
     in_flight_.reset();

@@ -28,7 +28,9 @@ class DiLoCoSchedule final : public Schedule {
   void keep_in_lockstep() { in_lockstep_ = true; }
   // Rounds are to follow until all islands have the same weights.
   void sync();
-  [[nodiscard]] bool is_last_of_sync() const { return sync_rounds_ == 1; }
+  [[nodiscard]] bool is_last_of_sync() const {
+    return sync_rounds_ == 1 || version_.stop_rounds == 1;
+  }
   // The round in flight lands after any step by which it has arrived. The caller tells every rank's
   // schedule of that at the same step.
   [[nodiscard]] bool awaits_arrival() const;
@@ -62,6 +64,7 @@ class DiLoCoSchedule final : public Schedule {
 
   [[nodiscard]] uint64_t steps_since_round() const { return counts_.steps - counts_.round_at; }
   [[nodiscard]] bool timed() const { return policy_.period_steps == 0 && !policy_.tuned; }
+  [[nodiscard]] bool stops() const { return version_.stop_rounds > 0; }
   [[nodiscard]] StepAction due(Occasion occasion) const;
   void add_tuning(Operation& operation);
   Effect end_round(const Outcome& outcome, bool adopted);

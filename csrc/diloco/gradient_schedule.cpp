@@ -60,7 +60,7 @@ void GradientSchedule::abandon() {
 
 // A newcomer to a live run has been through a round, and applies its mean with the rest.
 Effect GradientSchedule::on_join(const Outcome& outcome, bool adopted, bool /*keeps_steps*/) {
-  version_ = outcome.state;
+  take_version(outcome.state);
   joined_ = !version_.revising;
   sent_ = false;
   landed_ = adopted && outcome.ballot != 0;

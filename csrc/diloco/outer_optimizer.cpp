@@ -20,6 +20,11 @@ uint32_t fragment_of(const LocalModel& model, const Shard& shard) {
 
 }  // namespace
 
+Id state_checksum(std::span<const float> anchor, std::span<const float> momentum, size_t position) {
+  return digest(anchor, mix(0, 1) + position) +
+         (kMomentumFactor * digest(momentum, mix(0, 2) + position));
+}
+
 OuterOptimizer::OuterOptimizer(std::shared_ptr<const LocalModel> model,
                                std::shared_ptr<Sharers> sharers, Buffer residual)
     : Mode(std::move(model), std::move(sharers)), residual_(std::move(residual)) {
@@ -42,9 +47,8 @@ double OuterOptimizer::read(const Segment& segment, const ShardArray& given, flo
 
 Id OuterOptimizer::checksum_of(const Segment& segment) const {
   const size_t at = model()->offset_of(segment);
-  return digest(anchor_.floats().subspan(at, segment.count), mix(0, 1) + segment.in_parameter) +
-         (kMomentumFactor *
-          digest(momentum_.floats().subspan(at, segment.count), mix(0, 2) + segment.in_parameter));
+  return state_checksum(anchor_.floats().subspan(at, segment.count),
+                        momentum_.floats().subspan(at, segment.count), segment.in_parameter);
 }
 
 Id OuterOptimizer::digest_of(const Segment& segment) const {

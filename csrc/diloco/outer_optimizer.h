@@ -7,6 +7,9 @@
 
 namespace zeroband {
 
+// Of values that begin at this position of their parameter. Those that cover it add up to one sum.
+Id state_checksum(std::span<const float> anchor, std::span<const float> momentum, size_t position);
+
 class OuterOptimizer final : public Mode {
  public:
   // The arrays are zeros, and lie in the sharers' memory.

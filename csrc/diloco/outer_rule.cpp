@@ -14,14 +14,18 @@ constexpr double kLevels = 256;
 
 float level_of(double rate) { return static_cast<float>(std::round(rate * kLevels) / kLevels); }
 
-}  // namespace
+struct Likeness {
+  double kept;       // The part of the pseudo-gradients' squares that their mean has.
+  double unrelated;  // What that would be if they shared only noise.
+};
 
-double gain_of(std::span<const Contributor> contributors, std::span<const Sums> sums) {
+std::optional<Likeness> likeness_of(std::span<const Contributor> contributors,
+                                    std::span<const Sums> sums) {
   double total = 0;
   for (const Contributor& each : contributors) total += static_cast<double>(each.weight);
   double own_squares = 0;
   double mean_squares = 0;
-  double unrelated = 0;  // The sum of squared shares: the inverse of the gain from noise alone.
+  double unrelated = 0;
   // Two islands each work out the whole mean, and more divide it among them.
   const double copies = contributors.size() == 2 ? 2 : 1;
   for (size_t i = 0; i < contributors.size(); ++i) {
@@ -30,8 +34,22 @@ double gain_of(std::span<const Contributor> contributors, std::span<const Sums> 
     mean_squares += (sums[i].mean_squares / copies) - (share * share * sums[i].codec_squares);
     unrelated += share * share;
   }
-  if (!(own_squares > 0) || !std::isfinite(own_squares + mean_squares)) return 1;
-  return 1 / std::clamp(mean_squares / own_squares, std::min(unrelated, 1.0), 1.0);
+  if (!(own_squares > 0) || !std::isfinite(own_squares + mean_squares)) return std::nullopt;
+  return Likeness{std::min(mean_squares / own_squares, 1.0), std::min(unrelated, 1.0)};
+}
+
+}  // namespace
+
+double gain_of(std::span<const Contributor> contributors, std::span<const Sums> sums) {
+  const std::optional<Likeness> likeness = likeness_of(contributors, sums);
+  return likeness ? 1 / std::max(likeness->kept, likeness->unrelated) : 1;
+}
+
+std::optional<double> agreement_of(std::span<const Contributor> contributors,
+                                   std::span<const Sums> sums) {
+  const std::optional<Likeness> likeness = likeness_of(contributors, sums);
+  if (!likeness || likeness->unrelated == 1) return std::nullopt;
+  return std::max((likeness->kept - likeness->unrelated) / (1 - likeness->unrelated), -1.0);
 }
 
 OuterRates outer_rates(const Policy& policy, double gain, double periods) {

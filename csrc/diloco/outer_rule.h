@@ -15,6 +15,9 @@ namespace zeroband {
 // `sums` are those of each contributor's vote. The noise of a codec with error feedback is taken
 // out, or it would pass for disagreement.
 double gain_of(std::span<const Contributor> contributors, std::span<const Sums> sums);
+// About the mean cosine between two islands' pseudo-gradients. Nothing unless two had any.
+std::optional<double> agreement_of(std::span<const Contributor> contributors,
+                                   std::span<const Sums> sums);
 
 // `periods` have gone before this round's.
 OuterRates outer_rates(const Policy& policy, double gain, double periods);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace zeroband {
 namespace {
@@ -17,6 +18,15 @@ uint64_t whole_steps(double seconds, double pace, uint64_t overlap) {
 }
 
 }  // namespace
+
+Policy amended(const Policy& own, const Amendment& amendment) {
+  if (amendment.id == 0) return own;
+  Policy policy = amendment.policy;
+  if (std::exchange(policy.fragments, own.fragments) != own.fragments) {
+    policy.given.fragments = own.given.fragments;
+  }
+  return policy;
+}
 
 RoundPlan plan_for(const Policy& policy, uint64_t rounds) {
   const uint64_t fragments = std::max(policy.fragments, 1U);

@@ -6,6 +6,9 @@
 
 namespace zeroband {
 
+// `own` as the amendment changes it. The model keeps its fragments until a revision cuts it anew.
+Policy amended(const Policy& own, const Amendment& amendment);
+
 // The plan of the round that follows `rounds` committed ones, where no island's pace is known.
 RoundPlan plan_for(const Policy& policy, uint64_t rounds);
 

@@ -149,7 +149,7 @@ size_t RoundReduction::combine(size_t chunk, std::span<const Contribution> contr
     const std::span<float> mean = scratch_floats(piece.count);
     std::ranges::fill(mean, 0.0F);
     for (auto& [next, factor] : terms) next += up_.decode_add(next, factor, mean);
-    if (mode_->model()->offer.policy.tuned) kept_[chunk].sums.mean_squares += sum_of_squares(mean);
+    kept_[chunk].sums.mean_squares += sum_of_squares(mean);
     length += down_.encode(mean, out + length);
   }
   return length;

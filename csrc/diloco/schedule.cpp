@@ -20,7 +20,11 @@ void take_back(const RoundInFlight& round, StepCounts& counts) {
 }  // namespace
 
 Schedule::Schedule(const Policy& policy, Id island, std::string name)
-    : policy_(policy), island_(island), name_(std::move(name)), version_{.first = name_} {
+    : policy_(policy),
+      island_(island),
+      name_(std::move(name)),
+      version_{.first = name_},
+      own_policy_(policy) {
   if (policy_.fragments == 0) throw std::invalid_argument("a policy needs at least one fragment");
   restore(std::nullopt);
 }
@@ -70,9 +74,14 @@ RoundInFlight Schedule::send_fragment() {
   return round;
 }
 
+void Schedule::take_version(const StateVersion& version) {
+  version_ = version;
+  policy_ = amended(own_policy_, version_.amendment);
+}
+
 std::optional<RoundInFlight> Schedule::land(const Outcome& outcome) {
   joined_ = joined_ && !outcome.model && !outcome.state.revising;
-  if (!outcome.model) version_ = outcome.state;
+  if (!outcome.model) take_version(outcome.state);
   if (const Contributor* own = outcome.find(island_); own != nullptr && !version_.revising) {
     bad_rounds_ = own->scale == 0 ? bad_rounds_ + 1 : 0;
   }
@@ -161,6 +170,30 @@ void Schedule::succeed(const Schedule& previous, uint64_t steps) {
   version_.step += steps;
   counts_.round_at = counts_.steps += steps;
   forget_steps();
+}
+
+bool Schedule::wants_other_fragments() const {
+  return version_.amendment.id != 0 && version_.amendment.policy.fragments != policy_.fragments;
+}
+
+void Schedule::use_fragments_of(const Policy& policy) {
+  if (policy.fragments == policy_.fragments) return;
+  if (policy.fragments == 0 || policy.fragments > kMaxFragments) {
+    throw std::invalid_argument("a policy has too few fragments, or too many");
+  }
+  take_back_round();
+  own_policy_.fragments = policy.fragments;
+  own_policy_.given.fragments = policy.given.fragments;
+  policy_ = amended(own_policy_, version_.amendment);
+  counts_.sent_at.assign(policy_.fragments, std::ranges::min(counts_.sent_at));
+  if (policy_.tuned) {
+    version_.plan.fragment = 0;
+    version_.plan.span = policy_.fragments;
+    version_.tuning.outdated = true;
+  } else {
+    version_.plan = plan_for(policy_, version_.round);
+    if (version_.stop_rounds > 0) version_.stop_rounds = policy_.fragments;
+  }
 }
 
 void Schedule::forget_steps() { std::ranges::fill(counts_.sent_at, counts_.steps); }

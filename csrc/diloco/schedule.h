@@ -71,6 +71,7 @@ class Schedule {
   Schedule(const Policy& policy, Id island, std::string name);
   virtual ~Schedule() = default;
 
+  // The island's own, as the run has amended it.
   [[nodiscard]] const Policy& policy() const { return policy_; }
   // The version to offer; after a join, the latest that this island has committed.
   [[nodiscard]] const StateVersion& version() const { return version_; }
@@ -90,6 +91,11 @@ class Schedule {
   // True if the latest commit has just made the final model. No round is due after that.
   virtual bool take_end();
   void reopen() { finished_ = false; }
+
+  // The order to stop for which the island is now to stand still; else 0.
+  [[nodiscard]] Id stop_due() const {
+    return joined_ && version_.stop_rounds == 0 ? version_.stop : 0;
+  }
 
   // Operations other than the mode's own rounds.
   // `next_model`: the island waits for the others to reach the script's next model.
@@ -125,6 +131,10 @@ class Schedule {
   void outbid(uint64_t revision) { version_.revision = revision + 1; }
   // The script has moved on to its next model, on which it has taken `steps` so far.
   void succeed(const Schedule& previous, uint64_t steps);
+  // The run's amendment asks for other fragments than the model has, which takes a revision.
+  [[nodiscard]] bool wants_other_fragments() const;
+  // The model is about to be cut as this policy says.
+  void use_fragments_of(const Policy& policy);
   // The weights are the anchor again, so no step lies behind any fragment.
   void forget_steps();
 
@@ -132,6 +142,7 @@ class Schedule {
   [[nodiscard]] Operation operation_for(const RoundInFlight& round) const;
   // Counts the steps behind the plan's fragment as sent.
   RoundInFlight send_fragment();
+  void take_version(const StateVersion& version);
   // Takes the outcome's version. Returns the round that was in flight, if any.
   std::optional<RoundInFlight> land(const Outcome& outcome);
 
@@ -148,6 +159,7 @@ class Schedule {
  private:
   void start_plan();
 
+  Policy own_policy_;
   uint64_t total_ = 0;
   bool finished_ = false;
   int bad_rounds_ = 0;

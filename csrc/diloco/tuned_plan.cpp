@@ -79,17 +79,18 @@ uint32_t end_of_round(std::span<const double> offsets, uint32_t first, uint32_t 
 
 class Planner {
  public:
-  Planner(const Offer& offer, const RoundFacts& facts, Samples& samples, Outcome& outcome)
-      : policy_(offer.policy),
+  Planner(const Model& model, const Policy& policy, const RoundFacts& facts, Samples& samples,
+          Outcome& outcome)
+      : policy_(policy),
         facts_(facts),
         samples_(samples),
         outcome_(outcome),
         last_(outcome.plan.value()),
         tuning_(outcome.state.tuning),
-        offsets_(offsets_of(offer.model, policy_.fragments)) {
+        offsets_(offsets_of(model, policy_.fragments)) {
     measured_ = {.values = offsets_.back(),
                  .islands = std::max(voters() + facts.away, 2U),
-                 .most_rounds = static_cast<uint32_t>(offer.model.parameters.size()),
+                 .most_rounds = static_cast<uint32_t>(model.parameters.size()),
                  .round_trip = facts.round_trip,
                  .in_lockstep = any_operation(facts, &Operation::in_lockstep)};
     for (const Contributor& each : outcome.contributors) {
@@ -104,8 +105,11 @@ class Planner {
     const Choice before = tuning_.choice;
     const bool was_tuned = tuning_.adapted;
     uint32_t probe = 0;
-    if (!tuning_.pinned && measured_.pace > 0) {
-      take_samples();
+    const bool measures = !tuning_.pinned && measured_.pace > 0;
+    if (measures) take_samples();
+    if (tuning_.outdated && (measures || !was_tuned)) {
+      follow_new_policy();
+    } else if (measures) {
       if (was_tuned) {
         retune(before, "");
       } else if (policy_.period_steps == 0) {
@@ -171,6 +175,16 @@ class Planner {
     }
   }
 
+  void follow_new_policy() {
+    tuning_.outdated = false;
+    const std::string why = "the settings have changed";
+    if (tuning_.adapted || (policy_.period_steps == 0 && !tuning_.pinned && measured_.pace > 0)) {
+      return retune(std::nullopt, why);
+    }
+    tuning_.choice = starting_choice(policy_);
+    tuning_.reason = why;
+  }
+
   // Returns the next probe, if there is to be one.
   uint32_t judge_probe() {
     if (gathers()) return 0;  // The script waits anyway, and may send nothing after this round.
@@ -188,7 +202,7 @@ class Planner {
 
   void judge_waits() {
     if (facts_.away > 0) return retune(std::nullopt, "an island was late");
-    if (voters() < 2 || gathers()) return;
+    if (voters() < 2 || gathers() || facts_.exported) return;
     double spread = 0;
     for (const Contributor& each : outcome_.contributors) spread = std::max(spread, each.late);
     if (outcome_.state.round == 1) {  // What only the start has caused will not come again.
@@ -250,8 +264,8 @@ class Planner {
                    .overlap = choice.overlap,
                    .codec_up = choice.codec_up,
                    .codec_down = choice.codec_down,
-                   .lr = last_.lr,
-                   .momentum = last_.momentum,
+                   .lr = tuning_.pinned ? policy_.lr : last_.lr,
+                   .momentum = tuning_.pinned ? policy_.momentum : last_.momentum,
                    .span = policy_.fragments,
                    .feedback = !tuning_.pinned && (choice.codec_up == CodecId::int4 ||
                                                    choice.codec_up == CodecId::int2),
@@ -349,9 +363,9 @@ void judge_round(const Policy& policy, const RoundFacts& facts, Outcome& outcome
   plan.momentum = rates.momentum;
 }
 
-std::string plan_next_round(const Offer& offer, const RoundFacts& facts, Samples& samples,
-                            Outcome& outcome) {
-  return Planner(offer, facts, samples, outcome).run();
+std::string plan_next_round(const Model& model, const Policy& policy, const RoundFacts& facts,
+                            Samples& samples, Outcome& outcome) {
+  return Planner(model, policy, facts, samples, outcome).run();
 }
 
 bool is_waited_for(const Outcome& outcome, uint64_t script_step) {

@@ -17,7 +17,8 @@ struct RoundFacts {
   std::vector<const Report*> reports;  // Of the outcome's contributors.
   double transfer = 0;                 // From the last island's start to the last vote.
   double round_trip = 0;
-  bool shared_links = false;  // A download ran beside it.
+  bool shared_links = false;  // A download or an export ran beside it.
+  bool exported = false;      // An export did.
   uint32_t away = 0;          // Islands that it went on without, and whose steps are still to come.
   uint32_t returned = 0;      // Those that have just taken the run's state, with steps to come.
 };
@@ -34,8 +35,8 @@ void start_tuning(const Policy& policy, StateVersion& state);
 // The outcome's state still has the plan that was in force. These come before and after the round
 // is counted in that state. The second returns a line for the log if the tuner has chosen anew.
 void judge_round(const Policy& policy, const RoundFacts& facts, Outcome& outcome);
-std::string plan_next_round(const Offer& offer, const RoundFacts& facts, Samples& samples,
-                            Outcome& outcome);
+std::string plan_next_round(const Model& model, const Policy& policy, const RoundFacts& facts,
+                            Samples& samples, Outcome& outcome);
 
 // Some island is in a sync() that a script at this step has yet to pass. Its steps then make up
 // what it lacks, and do not move the run on.

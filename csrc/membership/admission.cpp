@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "membership/steering.h"
+
 namespace zeroband {
 namespace {
 
@@ -38,14 +40,23 @@ void screen_versions(Islands& islands, Screening& result) {
   }
 }
 
-void screen_profiles(Islands& islands, Screening& result) {
+void screen_evicted(const Roster& roster, Islands& islands, Screening& result) {
+  std::erase_if(islands, [&](IslandRecord* island) {
+    const Reason reason = eviction_of(roster, *island);
+    if (reason) result.refused.emplace_back(island, reason);
+    return static_cast<bool>(reason);
+  });
+}
+
+void screen_profiles(const Roster& roster, Islands& islands, Screening& result) {
   if (islands.empty()) return;
   const IslandRecord* reference =
       reference_of(islands, [](const IslandRecord* a, const IslandRecord* b) {
         return established(a) && !established(b);
       });
   std::erase_if(islands, [&](IslandRecord* island) {
-    const Reason reason{settings_difference(island->profile.settings, reference->profile.settings)};
+    const Reason reason{settings_difference(island->profile.settings, reference->profile.settings,
+                                            roster.amended_settings())};
     if (reason) result.refused.emplace_back(island, reason);
     return static_cast<bool>(reason);
   });
@@ -64,7 +75,7 @@ void refuse_or_correct(IslandRecord* island, const Offer& run, const std::string
   if (!difference.empty() && own.model.generation == run.model.generation) {
     result.refused.emplace_back(island, Reason{difference});
   } else if (own.adaptable) {
-    result.corrected.emplace_back(island, run.model);
+    result.corrected.emplace_back(island, &run);
   } else {
     result.refused.emplace_back(
         island, Reason{"its model differs: " + first_difference(own.model, run.model)});
@@ -149,7 +160,8 @@ void screen_offers(const Roster& roster, Islands islands, Screening& result) {
     const StateVersion& own = island->report().state;
     const bool has_trained = island->report().live || island->let_in;
     const bool same_model = island->model == reference->model;
-    const std::string difference = terms_difference(*island->offer, terms, same_model);
+    const std::string difference =
+        terms_difference(*island->offer, terms, same_model, roster.amended_settings());
     if (same_model && difference.empty()) {
       const Reason conflict = checkpoint_conflict(*island, run);
       if (conflict && held && !has_trained) result.refused.emplace_back(island, conflict);
@@ -168,8 +180,12 @@ void screen_offers(const Roster& roster, Islands islands, Screening& result) {
 }  // namespace
 
 bool plausible(const Report& report) {
-  return report.index < kMaxIndex && report.next_index < kMaxIndex &&
-         report.metrics.bytes_per_second >= 0 && report.metrics.bytes_per_second < 1e15;
+  const Metrics& metrics = report.metrics;
+  const auto is_short = [](const Number& each) { return each.name.size() <= kMaxNumberNameBytes; };
+  return metrics.numbers.size() <= kMaxNumbers && std::ranges::all_of(metrics.numbers, is_short) &&
+         metrics.speeds.size() <= kMaxSpeeds && report.index < kMaxIndex &&
+         report.next_index < kMaxIndex && metrics.bytes_per_second >= 0 &&
+         metrics.bytes_per_second < 1e15;
 }
 
 std::string flaw_in(const Hello& hello) {
@@ -196,8 +212,9 @@ std::string flaw_in(const Hello& hello) {
 Screening screen(Roster& roster) {
   Screening result;
   Islands remaining = roster.all();
+  screen_evicted(roster, remaining, result);
   screen_versions(remaining, result);
-  screen_profiles(remaining, result);
+  screen_profiles(roster, remaining, result);
   screen_offers(roster, std::move(remaining), result);
   return result;
 }

@@ -12,7 +12,8 @@ bool plausible(const Report& report);
 
 struct Screening {
   std::vector<std::pair<IslandRecord*, Reason>> refused;
-  std::vector<std::pair<IslandRecord*, Model>> corrected;  // Each is to offer this model instead.
+  std::vector<std::pair<IslandRecord*, const Offer*>>
+      corrected;  // Each is to offer this model instead.
 };
 
 Screening screen(Roster& roster);

@@ -2,9 +2,11 @@
 
 #include <map>
 
+#include "diloco/outer_rule.h"
 #include "diloco/plan.h"
 #include "diloco/tuned_plan.h"
 #include "membership/outliers.h"
+#include "membership/steering.h"
 
 namespace zeroband {
 namespace {
@@ -74,7 +76,8 @@ RoundFacts facts_of(const Roster& roster, const Islands& voters, Outcome& outcom
   }
   for (const IslandRecord& island : roster.islands) {
     const bool fetches = island.report().operation && (island.view.behind || !keeps_time(&island));
-    facts.shared_links = facts.shared_links || fetches;
+    facts.shared_links = facts.shared_links || fetches || island.view.exports;
+    facts.exported = facts.exported || island.view.exports;
     if (!island.view.taking_part) {
       facts.away += island.excused_until ? 1 : 0;
     } else if (!keeps_time(&island) && island.report().operation->own_steps > 0) {
@@ -82,6 +85,13 @@ RoundFacts facts_of(const Roster& roster, const Islands& voters, Outcome& outcom
     }
   }
   return facts;
+}
+
+void note_agreement(Roster& roster, const Islands& voters, const Outcome& outcome) {
+  std::vector<Sums> sums;
+  sums.reserve(voters.size());
+  for (const IslandRecord* voter : voters) sums.push_back(voter->report().vote.value().sums);
+  if (const auto agreement = agreement_of(outcome.contributors, sums)) roster.agreement = agreement;
 }
 
 // Adds a round that moved the weights to the state.
@@ -175,21 +185,25 @@ Outcome round_outcome(Roster& roster, Id ballot, Time now) {
     }
     return outcome;
   }
+  note_agreement(roster, voters, outcome);
   if (!offer || !offer->policy.tuned) {
     count_round(voters, now - roster.state_since, outcome);
-    if (offer) outcome.state.plan = next_plan(offer->policy, outcome);
+    if (!offer) return outcome;
+    carry_out_orders(roster, offer->policy, outcome);
+    outcome.state.plan = next_plan(amended(offer->policy, outcome.state.amendment), outcome);
     return outcome;
   }
   const RoundFacts facts = facts_of(roster, voters, outcome);
-  judge_round(offer->policy, facts, outcome);
+  judge_round(amended(offer->policy, outcome.state.amendment), facts, outcome);
   if (outcome.is_probe()) {
     outcome.state.probes += 1;
   } else {
     count_round(voters, now - roster.state_since, outcome);
+    carry_out_orders(roster, offer->policy, outcome);
   }
-  if (std::string news = plan_next_round(*offer, facts, roster.samples, outcome); !news.empty()) {
-    roster.log(EventKind::tuned, std::move(news));
-  }
+  const Policy policy = amended(offer->policy, outcome.state.amendment);
+  std::string news = plan_next_round(offer->model, policy, facts, roster.samples, outcome);
+  if (!news.empty()) roster.log(EventKind::tuned, std::move(news));
   return outcome;
 }
 

@@ -176,6 +176,10 @@ void Connections::reset(Time now, ConnectionId own, Time hold) {
   roster_.state_since = now;
 }
 
+bool Connections::has_had(const std::string& name) const {
+  return std::ranges::any_of(former_indices_, [&](const auto& each) { return each.first == name; });
+}
+
 std::vector<Peer> Connections::awaited() const {
   std::vector<Peer> peers;
   peers.reserve(awaited_.size());

@@ -32,6 +32,8 @@ class Connections {
 
   [[nodiscard]] bool has_contenders() const { return !contenders_.empty(); }
   [[nodiscard]] bool awaits_anyone() const { return !awaited_.empty(); }
+  // An island of this name has lately left.
+  [[nodiscard]] bool has_had(const std::string& name) const;
   [[nodiscard]] std::vector<Peer> awaited() const;
   [[nodiscard]] std::vector<ConnectionId> ids() const;
 

@@ -9,6 +9,7 @@
 #include "membership/outliers.h"
 #include "membership/participation.h"
 #include "membership/state_choice.h"
+#include "membership/steering.h"
 #include "membership/waiting.h"
 
 namespace zeroband {
@@ -28,6 +29,7 @@ std::vector<Phase> phases_of(const Roster& roster) {
 }  // namespace
 
 void Coordinator::on_hello(Time now, ConnectionId connection, Hello hello) {
+  learn_orders(roster_, hello.orders, now);
   connections_.on_hello(connection, std::move(hello));
   reconcile(now);
 }
@@ -41,6 +43,7 @@ void Coordinator::on_report(Time now, ConnectionId connection, Report report) {
   island->note_times(now, report);
   if (report.metrics.bytes_per_second != before.metrics.bytes_per_second) speeds_changed_ = true;
   island->progress.observe(now, before.metrics, report.metrics);
+  history_.add(now, island->name(), before.metrics.numbers, report.metrics.numbers);
   island->set_report(std::move(report));
   if (calls_for_decision(*island, std::move(before))) reconcile(now);
 }
@@ -85,7 +88,8 @@ void Coordinator::on_heard(Time now, ConnectionId connection) {
 }
 
 void Coordinator::tick(Time now) {
-  const bool expired = connections_.expire(now);
+  const bool lapsed = expire_orders(roster_, now);
+  const bool expired = connections_.expire(now) || lapsed;
   const bool may_rebalance = speeds_changed_ && !roster_.any(&IslandRecord::waits_for_others);
   const bool due =
       now - reconciled_ >= kDeadlinePeriod && roster_.any([&](const IslandRecord& island) {
@@ -120,10 +124,11 @@ void Coordinator::reconcile(Time now) {
 // True if any island was refused.
 bool Coordinator::apply_screening() {
   Screening screening = screen(roster_);
-  for (auto& [island, model] : screening.corrected) {
+  for (const auto& [island, run] : screening.corrected) {
     end_operation(*island, {.error = {"the run has another model"},
                             .state = roster_.state,
-                            .model = std::move(model)});
+                            .model = run->model,
+                            .policy = run->policy});
   }
   for (const auto& [island, reason] : screening.refused) connections_.refuse(*island, reason);
   return !screening.refused.empty();
@@ -282,8 +287,19 @@ CoordinatorInfo Coordinator::info() const {
   return info;
 }
 
-RunStatus Coordinator::status(Time now) {
+RunStatus Coordinator::on_request(Time now, const StatusRequest& request) {
+  std::string refusal;
+  if (const std::optional<Order>& order = request.order) {
+    // An island that is awaited may know of other orders. The command will ask again.
+    const Order* known = latest_order(roster_.orders, order->kind, order->island);
+    if (!connections_.awaits_anyone() || (known != nullptr && known->id == order->id)) {
+      refusal = take_order(roster_, *order, self_, connections_.has_had(order->island), now);
+      reconcile(now);
+    }
+  }
   RunStatus status = status_of(roster_, log_, now);
+  status.refusal = std::move(refusal);
+  if (request.with_history) status.history = history_.all();
   status.coordinator = self_.name;
   status.waiting = waiting(now);
   return status;

@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "membership/connections.h"
+#include "membership/number_history.h"
 #include "membership/run_status.h"
 #include "membership/view_publisher.h"
 
@@ -23,6 +24,7 @@ class Coordinator {
   // `how` completes a sentence that begins with the island's name.
   void on_gone(Time now, ConnectionId connection, EventKind kind, const std::string& how);
   void on_heard(Time now, ConnectionId connection);
+  RunStatus on_request(Time now, const StatusRequest& request);
   void tick(Time now);
 
   // This awaited island will not come.
@@ -34,7 +36,6 @@ class Coordinator {
   [[nodiscard]] const Connections& connections() const { return connections_; }
   [[nodiscard]] bool has_island_at(const std::string& address) const;
   [[nodiscard]] CoordinatorInfo info() const;
-  RunStatus status(Time now);
 
  private:
   [[nodiscard]] bool calls_for_decision(const IslandRecord& island, Report before) const;
@@ -61,6 +62,7 @@ class Coordinator {
   Connections connections_{roster_, outbox_};
   ViewPublisher publisher_;
   EventLog log_;
+  NumberHistory history_;
   std::deque<Outcome> outcomes_;  // The latest commits, here or under an earlier coordinator.
   // One decision can lead to another, so ticks repeat the cycle until it changes nothing.
   bool settled_ = false;

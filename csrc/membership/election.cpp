@@ -271,7 +271,7 @@ void Election::from_visitor(ConnectionId connection, Message message) {
   };
   std::visit(Overloaded{
                  [&](Probe& probe) {
-                   if (config_.serves_any_run && vacant()) config_.run = probe.run;
+                   if (config_.serves_any_run && vacant()) serve(probe.run);
                    if (probe.run == config_.run && probe.from) {
                      addresses_.learn(now_, probe.from->address, true);
                    }
@@ -286,7 +286,7 @@ void Election::from_visitor(ConnectionId connection, Message message) {
                  [&](StatusRequest& request) {
                    if (turn_away(connection, request.run.empty() ? config_.run : request.run))
                      return;
-                   RunStatus status = coordinator_->status(now_);
+                   RunStatus status = coordinator_->on_request(now_, request);
                    status.run = config_.run;
                    reply(connection, std::move(status));
                  },
@@ -297,6 +297,11 @@ void Election::from_visitor(ConnectionId connection, Message message) {
                  [&](auto&) { drop(EventKind::lost, "spoke out of turn"); },
              },
              message);
+}
+
+// A new coordinator, because the orders and events of one run are not another's.
+void Election::serve(const std::string& run) {
+  if (std::exchange(config_.run, run) != run) start_coordinator();
 }
 
 void Election::reply(ConnectionId connection, Message last) {

@@ -96,6 +96,7 @@ class Election {
   void on_coordinator_left();
   void on_redirect(const std::string& address);
   void from_visitor(ConnectionId connection, Message message);
+  void serve(const std::string& run);
   void reply(ConnectionId connection, Message last);
   bool turn_away(ConnectionId connection, const std::string& run);
 

@@ -94,7 +94,7 @@ void IslandProtocol::on_fetched(uint64_t serial, bool kept_up, bool complete) {
 
 void IslandProtocol::on_metrics(Metrics metrics) {
   metrics.norm = report_.metrics.norm;
-  report_.metrics = metrics;
+  report_.metrics = std::move(metrics);
 }
 
 void IslandProtocol::halt(const Reason& reason) {
@@ -121,6 +121,7 @@ void IslandProtocol::on_view(View view) {
   connected_ = true;
   note_state(view.state);
   directives_.emplace_back(view);
+  note_orders(view);
   if (!view.layouts.empty())
     view_layouts_ = std::make_shared<std::vector<Layout>>(std::exchange(view.layouts, {}));
   if (own->layout != 0 && own->layout == layout_) layouts_ = view_layouts_;
@@ -157,6 +158,17 @@ void IslandProtocol::on_outcome(const Outcome& outcome) {
 void IslandProtocol::remember(const Outcome& outcome) {
   if (outcomes_.size() == kOutcomesInHello) outcomes_.erase(outcomes_.begin());
   outcomes_.push_back(outcome);
+}
+
+// A standalone coordinator still has a stop when the run is started again, with a new epoch.
+void IslandProtocol::note_orders(const View& view) {
+  for (const Order& order : view.orders) merge_order(orders_, order);
+  report_.orders = digest_of(orders_);
+  const Order* stop = latest_order(orders_, OrderKind::stop);
+  if (stop != nullptr && stop->standing == Standing::completed &&
+      (stop->scope == view.state.epoch || stop->scope == report_.state.epoch)) {
+    halt({stop->by + " has stopped the run", Cause::stopped});
+  }
 }
 
 void IslandProtocol::note_state(const StateVersion& state) {
@@ -260,7 +272,8 @@ Hello IslandProtocol::take_hello() {
           .offer = offer_,
           .report = report(),
           .outcomes = outcomes_,
-          .layouts = fetch_.target != 0 && layouts_ ? *layouts_ : std::vector<Layout>()};
+          .layouts = fetch_.target != 0 && layouts_ ? *layouts_ : std::vector<Layout>(),
+          .orders = orders_};
 }
 
 Report IslandProtocol::report() const {

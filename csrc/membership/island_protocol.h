@@ -83,6 +83,7 @@ class IslandProtocol {
   void forget_download();
   void remember(const Outcome& outcome);
   void notify(const Reason& waiting);
+  void note_orders(const View& view);
   void note_state(const StateVersion& state);
   [[nodiscard]] uint64_t missed_end() const;
   [[nodiscard]] bool may_skip_round() const;
@@ -104,6 +105,7 @@ class IslandProtocol {
   std::vector<Outcome> outcomes_;  // Its latest commits, oldest first.
   StateVersion ended_;  // The final model's state, if this island has seen the run at its end.
   LinkHealth links_;
+  Orders orders_;              // Of all the coordinators that it has had.
   uint32_t missed_calls_ = 0;  // The others made them beside the last round. It makes them alone.
   bool connected_ = false;
   bool needs_hello_ = false;

@@ -81,6 +81,8 @@ class IslandRecord {
   double pace = 0;         // In its latest round.
   Time slow_path_until{};  // Until then it sums nothing, so that a slow path to it is not used.
   std::shared_ptr<const Layouts> download_layouts;  // The view keeps them while it downloads.
+  Id export_order = 0;
+  Time exports_until{};
 
   // Of the connection.
   std::vector<Peer> peers;  // Those that it expects to follow it here.

@@ -51,6 +51,16 @@ Operation merge(const std::vector<Operation>& operations) {
   return merged;
 }
 
+// A pipeline's loss is known only to its last stage, so each name is the first rank's that has it.
+void add_numbers(std::vector<Number>& merged, const std::vector<Number>& numbers) {
+  for (const Number& number : numbers) {
+    if (merged.size() < kMaxNumbers &&
+        std::ranges::count(merged, number.name, &Number::name) == 0) {
+      merged.push_back(number);
+    }
+  }
+}
+
 }  // namespace
 
 RankBarrier::RankBarrier(Election& election, const Profile& profile, Time now)
@@ -207,6 +217,7 @@ void RankBarrier::merge_heartbeats(Time now) {
   std::set<Id> backlogged;
   std::set<Id> hung_up;
   std::map<Id, Route> routes;
+  std::map<Id, Speed> speeds;
   for (const Rank& rank : ranks_) {
     const auto& [links, measured, held_up] = rank.heartbeat;
     unreachable.insert(links.unreachable.begin(), links.unreachable.end());
@@ -218,14 +229,17 @@ void RankBarrier::merge_heartbeats(Time now) {
     health.settled = health.settled && links.settled;
     metrics.bytes_sent += measured.bytes_sent;
     metrics.bytes_per_second += measured.bytes_per_second;
+    add_numbers(metrics.numbers, measured.numbers);
+    for (const Speed& speed : measured.speeds) speeds[speed.island] += speed;
   }
+  metrics.speeds = first_speeds(speeds);
   health.unreachable.assign(unreachable.begin(), unreachable.end());
   health.backlogged.assign(backlogged.begin(), backlogged.end());
   health.hung_up.assign(hung_up.begin(), hung_up.end());
   for (const auto& [island, route] : routes) health.routes.push_back(route);
   election_.update(now, [&](IslandProtocol& island) {
     island.on_links(std::move(health));
-    island.on_metrics(metrics);
+    island.on_metrics(std::move(metrics));
   });
 }
 

@@ -6,7 +6,7 @@ namespace zeroband {
 
 bool Roster::matches(const IslandRecord& island) const {
   return island.offer && island.model == state.model &&
-         terms_difference(*island.offer, terms, true).empty();
+         terms_difference(*island.offer, terms, true, amended_settings()).empty();
 }
 
 bool Roster::holds(const IslandRecord& island) const {
@@ -22,6 +22,23 @@ bool Roster::ahead(const IslandRecord& island) const {
   return state.id != 0 && report.live && island.pending(OpKind::join) &&
          report.state.revision > state.revision &&
          (report.state.work >= state.work || report.operation->revises);
+}
+
+const Offer* Roster::offer() const {
+  for (const IslandRecord& island : islands) {
+    if (state.id != 0 && island.offer && holds(island)) return &*island.offer;
+  }
+  return nullptr;
+}
+
+const Order* Roster::amending() const {
+  const Order* order = latest_order(orders, OrderKind::set);
+  return order != nullptr && (state.id == 0 || order->scope == state.history) ? order : nullptr;
+}
+
+std::span<const Setting> Roster::amended_settings() const {
+  const Order* order = amending();
+  return order == nullptr ? std::span<const Setting>() : order->amendment.settings;
 }
 
 uint32_t Roster::min_islands() const {

@@ -35,6 +35,13 @@ struct Roster {
 
   Samples samples;  // The tuner's.
 
+  std::optional<double> agreement;  // In the latest round in which two islands had steps.
+
+  // For steering.h.
+  Orders orders;
+  Time stop_until{};    // Unless its command repeats it, a stop is withdrawn then.
+  Id own_eviction = 0;  // An order taken here, against the coordinator's own island.
+
   // For deadlines.h.
   Time state_since{};
   Time attempt_since{};
@@ -51,6 +58,12 @@ struct Roster {
   [[nodiscard]] bool holds(const IslandRecord& island) const;
   // It offers the next revision, and waits for the holders of the present state to do so too.
   [[nodiscard]] bool ahead(const IslandRecord& island) const;
+  // That of an island which holds the state; null if there is none.
+  [[nodiscard]] const Offer* offer() const;
+  // The latest `zeroband set`, which the state may not follow yet; null if there is none.
+  [[nodiscard]] const Order* amending() const;
+  // Those that it overrules, and in which islands may therefore differ.
+  [[nodiscard]] std::span<const Setting> amended_settings() const;
   [[nodiscard]] uint32_t min_islands() const;
   // The newest protocol version that every island speaks.
   [[nodiscard]] uint16_t protocol() const;

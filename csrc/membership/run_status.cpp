@@ -1,5 +1,10 @@
 #include "membership/run_status.h"
 
+#include <numeric>
+
+#include "diloco/plan.h"
+#include "membership/steering.h"
+
 namespace zeroband {
 namespace {
 
@@ -15,22 +20,34 @@ const char* activity_of(const IslandRecord& island, Time now) {
   return island.report().live ? "late" : "starting";
 }
 
-// Those of the launch, with what the script has changed since.
+void overrule(std::vector<Setting>& settings, const std::vector<Setting>& changes) {
+  for (const Setting& change : changes) {
+    const auto found = std::ranges::find(settings, change.name, &Setting::name);
+    if (found == settings.end()) {
+      settings.push_back(change);
+    } else {
+      found->value = change.value;
+    }
+  }
+}
+
+uint64_t values_in(const Model& model) {
+  uint64_t values = 0;
+  for (const Parameter& each : model.parameters) {
+    values += std::accumulate(each.shape.begin(), each.shape.end(), uint64_t{1}, std::multiplies());
+  }
+  return values;
+}
+
+// Those of the launch, with what the script and `zeroband set` have changed since.
 std::vector<Setting> settings_in_force(const Roster& roster) {
   if (roster.islands.empty()) return {};
   std::vector<Setting> settings = roster.islands.back().profile.settings;
   const auto offering = std::ranges::find_if(
       roster.islands, [](const IslandRecord& island) { return island.offer.has_value(); });
   if (offering == roster.islands.end()) return settings;
-  for (const Setting& offered :
-       roster.state.id != 0 ? roster.terms.settings : offering->offer->settings) {
-    const auto launched = std::ranges::find(settings, offered.name, &Setting::name);
-    if (launched == settings.end()) {
-      settings.push_back(offered);
-    } else {
-      launched->value = offered.value;
-    }
-  }
+  overrule(settings, roster.state.id != 0 ? roster.terms.settings : offering->offer->settings);
+  overrule(settings, roster.state.amendment.settings);
   return settings;
 }
 
@@ -54,7 +71,15 @@ RunStatus status_of(const Roster& roster, const EventLog& log, Time now) {
   RunStatus status{.protocol = roster.protocol(),
                    .state = roster.state,
                    .settings = settings_in_force(roster),
-                   .events = log.past(now)};
+                   .events = log.past(now),
+                   .agreement = roster.agreement,
+                   .orders = roster.orders,
+                   .orders_known = orders_are_known(roster)};
+  if (const Offer* offer = roster.offer()) {
+    status.policy = amended(offer->policy, roster.state.amendment);
+    status.shared_values = values_in(offer->model);
+    status.frozen_values = offer->frozen_values;
+  }
   for (const IslandRecord& island : roster.islands) {
     const Report& report = island.report();
     status.islands.push_back(

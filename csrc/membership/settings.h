@@ -1,4 +1,5 @@
 // Compares what must be equal throughout a run. Each answer is in words, and empty if all is equal.
+// `amended` settings are the run's own, so what an island says of them does not matter.
 #pragma once
 
 #include "protocol/control.h"
@@ -6,7 +7,7 @@
 namespace zeroband {
 
 std::string settings_difference(const std::vector<Setting>& newcomer,
-                                const std::vector<Setting>& run);
+                                const std::vector<Setting>& run, std::span<const Setting> amended);
 
 // What an offer must have in common with the run, apart from the model.
 struct RunTerms {
@@ -14,6 +15,7 @@ struct RunTerms {
   std::string hardware;
 };
 
-std::string terms_difference(const Offer& newcomer, const RunTerms& run, bool same_model);
+std::string terms_difference(const Offer& newcomer, const RunTerms& run, bool same_model,
+                             std::span<const Setting> amended);
 
 }  // namespace zeroband

@@ -31,7 +31,8 @@ bool ViewPublisher::publish(Roster& roster, const CoordinatorInfo& coordinator, 
   roster.redo = false;
   next.events = std::exchange(roster.events, {});
   const auto contents = [](const View& view) {
-    return std::tie(view.attempt, view.turn, view.protocol, view.started, view.state, view.islands);
+    return std::tie(view.attempt, view.turn, view.protocol, view.started, view.state, view.islands,
+                    view.orders);
   };
   const bool changed = !next.events.empty() || contents(next) != contents(view_);
   view_ = std::move(next);
@@ -69,7 +70,8 @@ View ViewPublisher::describe(const Roster& roster, const CoordinatorInfo& coordi
             .salt = view_.salt,
             .state = roster.state,
             .next_index = roster.next_index,
-            .ended = ended_after(view_.ended, roster.state)};
+            .ended = ended_after(view_.ended, roster.state),
+            .orders = roster.orders};
   for (const IslandRecord& island : roster.islands) next.islands.push_back(island.view);
   for (const auto& [id, layout] : *layouts_) next.layout_ids.push_back(id);
   std::ranges::sort(next.islands, {}, [](const IslandView& island) {

@@ -38,11 +38,12 @@ struct Offer {
   bool pause_for_joins = false;  // Its state can be sent only while training stands still.
   // By rank. Ranks with equal numbers have equal snapshots, which then cross between islands once.
   std::vector<uint32_t> twins;
-  uint32_t loaded = 0;     // Ranks the evidence that the script has loaded weights.
-  bool other_run = false;  // The state is from a checkpoint that a run of another name saved.
+  uint32_t loaded = 0;         // Ranks the evidence that the script has loaded weights.
+  bool other_run = false;      // The state is from a checkpoint that a run of another name saved.
+  uint64_t frozen_values = 0;  // Those of the script's modules that are not in the model.
 };
 ZEROBAND_RECORD(Offer, model, layout, policy, settings, hardware, traits, adaptable,
-                pause_for_joins, twins, loaded, other_run)
+                pause_for_joins, twins, loaded, other_run, frozen_values)
 
 // A call that the script makes while a round is in flight. It runs beside the round, among the same
 // islands. If the round commits first, it becomes an ordinary operation.
@@ -89,6 +90,7 @@ struct Report {
   int32_t next_index = 0;
   uint64_t seniority = 0;
   Metrics metrics;
+  Id orders = 0;  // A digest of those that it knows.
   // It has a running run's trained state, and may go on from that whatever it has heard.
   [[nodiscard]] bool is_trained() const { return live && state.id != 0 && state.work > 0; }
   void hear_of(const StateVersion& other) {
@@ -98,7 +100,7 @@ struct Report {
 };
 ZEROBAND_RECORD(Report, seen, attempt, state, live, active, wants_in, operation, vote, failed, call,
                 calls_beside, heard, kept_up, ready, adopted, fetched, unreachable, backlogged,
-                routes, accepts, index, index_firm, next_index, seniority, metrics)
+                routes, accepts, index, index_firm, next_index, seniority, metrics, orders)
 
 // Another island, as far as one needs to know it to find it again.
 struct Peer {
@@ -119,8 +121,9 @@ struct Hello {
   std::vector<Peer> peers;         // Those that it expects to follow it here.
   std::vector<std::string> known;  // Addresses at which the run may have other coordinators.
   std::vector<Layout> layouts;     // Those that its download's chunks were cut for.
+  Orders orders;
 };
-ZEROBAND_RECORD(Hello, run, profile, offer, report, outcomes, peers, known, layouts)
+ZEROBAND_RECORD(Hello, run, profile, offer, report, outcomes, peers, known, layouts, orders)
 
 // The coordinator's heartbeat.
 struct Ping {

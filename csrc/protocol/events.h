@@ -10,15 +10,16 @@ namespace zeroband {
 
 BOOST_DEFINE_ENUM_CLASS(EventKind, other, started, joined, left, lost, late, refused,
                         state_replaced, state_lost, state_repaired, non_finite, clipped, slow_link,
-                        tuned)
+                        tuned, evicted, readmitted, settings_changed, stop, exporting)
 BOOST_DEFINE_ENUM_CLASS(Severity, info, warning)
 
 struct Event {
   EventKind kind = EventKind::other;
   Severity severity = Severity::info;
   std::string text;
+  std::string by;  // Who gave the order behind it, if any.
 };
-ZEROBAND_RECORD(Event, kind, severity, text)
+ZEROBAND_RECORD(Event, kind, severity, text, by)
 ZEROBAND_TAG(Event, "event")
 
 // Islands coming and going, and changes of plan, are routine. Everything else needs the user's
@@ -31,7 +32,7 @@ inline Event event_of(EventKind kind, std::string text) {
 }
 
 BOOST_DEFINE_ENUM_CLASS(Cause, other, timed_out, too_few_islands, other_run, unrelated_history,
-                        run_ended, state_lost, diverged, too_slow, terminated)
+                        run_ended, state_lost, diverged, too_slow, terminated, evicted, stopped)
 
 // Empty text means that there is none.
 struct Reason {

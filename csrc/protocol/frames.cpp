@@ -13,7 +13,7 @@ std::string rejection_of(const Preamble& theirs, bool has_token) {
 }
 
 void check(const Greeting& greeting, const Preamble& preamble) {
-  if (greeting.purpose > Purpose::park || greeting.versions != preamble.versions()) {
+  if (greeting.purpose > Purpose::model || greeting.versions != preamble.versions()) {
     throw PeerError("a malformed greeting");
   }
 }

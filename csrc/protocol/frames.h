@@ -47,6 +47,7 @@ enum class Purpose : uint32_t {
   call = 4,      // The all-reduce of a call on the global group.
   relay = 5,     // To a relay: splice me to the rank that is named, or else to your coordinator.
   park = 6,      // To a relay: I am the rank that is named, and wait for whoever asks for it.
+  model = 7,     // From `zeroband export` to a rank. It carries no frames.
 };
 
 struct Greeting {
@@ -60,7 +61,9 @@ struct Greeting {
   // A control connection names no ranks. It has a random id in place of `from_island`, and counts
   // in `to_rank` the times that it has been dialled again.
   [[nodiscard]] Id resumption_id() const { return purpose == Purpose::control ? from_island : 0; }
-  [[nodiscard]] bool is_for_relay() const { return purpose >= Purpose::relay; }
+  [[nodiscard]] bool is_for_relay() const {
+    return purpose == Purpose::relay || purpose == Purpose::park;
+  }
 };
 
 // A frame of any other type is from a newer release, and is skipped.

@@ -115,8 +115,9 @@ struct Outcome {
   Reason error;
   StateVersion state;
   std::vector<Contributor> contributors;  // Longest-serving first.
-  std::optional<Model> model;  // If set, the operation did not run: the run has this other model.
-  uint32_t calls_beside = 0;   // The most that any contributor has made beside this round.
+  std::optional<Model> model;    // If set, the operation did not run: the run has this other model.
+  std::optional<Policy> policy;  // With that model: the one by which it is cut into fragments.
+  uint32_t calls_beside = 0;     // The most that any contributor has made beside this round.
   // In a tuned run: the plan that the round followed, with the rates of its outer step.
   std::optional<RoundPlan> plan;
   bool complete = false;  // In a tuned run: no island has steps that a sync() or the end waits for.
@@ -132,7 +133,7 @@ struct Outcome {
     return std::ranges::any_of(contributors, &Contributor::weight);
   }
 };
-ZEROBAND_RECORD(Outcome, serial, ballot, error, state, contributors, model, calls_beside, plan,
-                complete, keeps_steps)
+ZEROBAND_RECORD(Outcome, serial, ballot, error, state, contributors, model, policy, calls_beside,
+                plan, complete, keeps_steps)
 
 }  // namespace zeroband

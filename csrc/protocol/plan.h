@@ -2,13 +2,22 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "base/record.h"
+#include "base/types.h"
 #include "codec/codec.h"
 
 namespace zeroband {
 
 BOOST_DESCRIBE_ENUM(CodecId, fp32, bf16, int8, int4, int2)
+
+struct Setting {
+  std::string name;
+  std::string value;
+  bool operator==(const Setting&) const = default;
+};
+ZEROBAND_RECORD(Setting, name, value)
 
 // Which of a policy's values are the user's own. The tuner leaves those alone.
 struct Given {
@@ -23,6 +32,8 @@ struct Given {
 };
 ZEROBAND_RECORD(Given, period, fragments, overlap, codec, lr, momentum, tune)
 
+constexpr uint32_t kMaxFragments = 64;
+
 // The user's training settings, from which each round's plan is made.
 struct Policy {
   uint64_t period_steps = 1;  // H; 0 if it is a time.
@@ -35,9 +46,20 @@ struct Policy {
   float momentum = 0;
   bool tuned = false;
   Given given;
+  bool operator==(const Policy&) const = default;
 };
 ZEROBAND_RECORD(Policy, period_steps, period_seconds, fragments, overlap, codec_up, codec_down, lr,
                 momentum, tuned, given)
+
+// All that `zeroband set` has changed in a run. Each amendment replaces the one before.
+struct Amendment {
+  Id id = 0;  // 0 if there is none.
+  std::string by;
+  std::vector<Setting> settings;  // Those that overrule the islands' own.
+  Policy policy;                  // With all settings, changed or not.
+  bool operator==(const Amendment&) const = default;
+};
+ZEROBAND_RECORD(Amendment, id, by, settings, policy)
 
 // The rules of one round.
 struct RoundPlan {
@@ -88,8 +110,9 @@ struct Tuning {
   std::string reason;      // For the latest change.
   uint64_t chosen_at = 0;  // The round.
   double waited = 0;       // Under the starting plan: seconds in a period, as a moving average.
+  bool outdated = false;   // The policy has changed since the choice was made.
   bool operator==(const Tuning&) const = default;
 };
-ZEROBAND_RECORD(Tuning, pinned, choice, adapted, reason, chosen_at, waited)
+ZEROBAND_RECORD(Tuning, pinned, choice, adapted, reason, chosen_at, waited, outdated)
 
 }  // namespace zeroband

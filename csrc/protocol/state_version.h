@@ -32,10 +32,16 @@ struct StateVersion {
   uint32_t settling = 0;   // Rounds to come in which a revision may explain a larger norm.
   Tuning tuning;
   uint32_t probes = 0;  // Each gives the same values a new id.
+  Amendment amendment;  // The one that `plan` follows.
+  // The order to stop that is being carried out, and the rounds still to be held for it. After
+  // those all islands have the same weights, and stand still until it is completed or withdrawn.
+  Id stop = 0;
+  uint32_t stop_rounds = 0;
   bool operator==(const StateVersion&) const = default;
 };
 ZEROBAND_RECORD(StateVersion, id, history, model, round, work, step, islands, first, revision,
-                revising, end, plan, loaded, epoch, island_ms, peak, settling, tuning, probes)
+                revising, end, plan, loaded, epoch, island_ms, peak, settling, tuning, probes,
+                amendment, stop, stop_rounds)
 
 // Most work wins. The order is total, and a state outranks its ancestors.
 inline bool outranks(const StateVersion& a, const StateVersion& b) {

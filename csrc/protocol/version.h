@@ -19,7 +19,7 @@ struct VersionRange {
 };
 ZEROBAND_RECORD(VersionRange, oldest, newest)
 
-constexpr VersionRange kProtocolVersions{6, 6};
+constexpr VersionRange kProtocolVersions{7, 7};
 
 constexpr VersionRange overlap_of(VersionRange a, VersionRange b) {
   return {std::max(a.oldest, b.oldest), std::min(a.newest, b.newest)};

@@ -8,6 +8,7 @@
 #include "layout/layout.h"
 #include "protocol/events.h"
 #include "protocol/frames.h"
+#include "protocol/orders.h"
 #include "protocol/state_version.h"
 
 namespace zeroband {
@@ -32,12 +33,13 @@ struct IslandView {
   std::string traits;
   Reason blocked;        // What it waits for, if only a change elsewhere can help.
   bool patient = false;  // That wait may go on for as long as the run makes progress.
+  bool exports = false;  // Its ranks are to be found at the relays, by `zeroband export`.
 
   [[nodiscard]] bool can_donate() const { return role == Role::active && !behind; }
   bool operator==(const IslandView&) const = default;
 };
 ZEROBAND_RECORD(IslandView, id, name, addresses, role, taking_part, behind, founder, accepts, index,
-                seniority, layout, share, scale, traits, blocked, patient)
+                seniority, layout, share, scale, traits, blocked, patient, exports)
 
 // Enough about a coordinator to say which of two should give way.
 struct CoordinatorInfo {
@@ -67,6 +69,7 @@ struct View {
   int32_t next_index = 0;
   std::vector<Event> events;  // Since the last view.
   StateVersion ended;         // The final model's state, remembered after its holders have left.
+  Orders orders;
 
   [[nodiscard]] const IslandView* find(Id island) const {
     const auto found = std::ranges::find(islands, island, &IslandView::id);
@@ -82,7 +85,7 @@ struct View {
   }
 };
 ZEROBAND_RECORD(View, serial, coordinator, protocol, started, attempt, sequence, turn, salt, state,
-                islands, layout_ids, layouts, next_index, events, ended)
+                islands, layout_ids, layouts, next_index, events, ended, orders)
 ZEROBAND_TAG(View, "view")
 
 }  // namespace zeroband

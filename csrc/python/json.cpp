@@ -29,6 +29,7 @@ T from_json(std::string_view text) {
 
 template std::string to_json(const Choice&);
 template std::string to_json(const Outcome&);
+template std::string to_json(const Policy&);
 template std::string to_json(const RunStatus&);
 template std::string to_json(const SavedSchedule&);
 template std::string to_json(const Status&);
@@ -36,9 +37,11 @@ template std::string to_json(const View&);
 template std::string to_json(const std::vector<Event>&);
 template std::string to_json(const std::vector<IslandView>&);
 template Measured from_json(std::string_view);
+template Metrics from_json(std::string_view);
 template Offer from_json(std::string_view);
 template Policy from_json(std::string_view);
 template SavedSchedule from_json(std::string_view);
 template SessionConfig from_json(std::string_view);
+template StatusRequest from_json(std::string_view);
 
 }  // namespace zeroband::python

@@ -12,6 +12,7 @@
 #include "diloco/tuner.h"
 #include "python/json.h"
 #include "python/layout.h"
+#include "runtime/export_listener.h"
 #include "runtime/session.h"
 #include "runtime/sigterm.h"
 #include "runtime/standalone_coordinator.h"
@@ -260,6 +261,14 @@ void bind_schedules(py::module_& module) {
       .def_property_readonly("keeps_failing", &Schedule::keeps_failing)
       .def_property("total", &Schedule::total, &Schedule::set_total)
       .def_property_readonly("finished", &Schedule::finished)
+      .def_property_readonly("policy", [](Schedule& s) { return to_json(s.policy()); })
+      .def_property_readonly("amendment", [](Schedule& s) { return s.version().amendment.id; })
+      .def_property_readonly("wants_other_fragments", &Schedule::wants_other_fragments)
+      .def("use_fragments_of",
+           [](Schedule& s, const std::string& policy) {
+             s.use_fragments_of(from_json<Policy>(policy));
+           })
+      .def_property_readonly("stop_due", &Schedule::stop_due)
       .def("take_end", &Schedule::take_end)
       .def("reopen", &Schedule::reopen)
       .def("join", &Schedule::join)
@@ -380,13 +389,13 @@ void bind_session(py::module_& module) {
              return session.submit(request_for({.kind = CallKind::all_reduce, .data = data}));
            })
       .def("provide_snapshot", &Session::provide_snapshot)
-      .def("set_metrics",
-           [](Session& session, uint64_t steps, double waiting, double running, double round) {
-             session.set_metrics({.steps = steps,
-                                  .seconds_waiting = waiting,
-                                  .seconds_running = running,
-                                  .round_seconds = round});
-           })
+      .def(
+          "set_metrics",
+          [](Session& session, const std::string& metrics) {
+            session.set_metrics(from_json<Metrics>(metrics));
+          },
+          Unlocked())
+      .def("take_export", &Session::take_export, Unlocked())
       .def("status", [](Session& session) { return to_json(session.status().read()); })
       .def("view", [](Session& session) { return to_json(*session.status().view()); })
       .def("take_events", [](Session& session) { return to_json(session.status().take_events()); })
@@ -407,10 +416,47 @@ void bind_session(py::module_& module) {
         return std::make_unique<StandaloneCoordinator>(run, address, id, from_seconds(timeout),
                                                        access);
       }));
+}
+
+std::span<std::byte> bytes_in(const py::buffer_info& buffer) {
+  return {static_cast<std::byte*>(buffer.ptr), static_cast<size_t>(buffer.size * buffer.itemsize)};
+}
+
+void bind_commands(py::module_& module) {
   module.def(
       "request_status",
-      [](const std::string& address, const std::string& run, const Access& access, double seconds) {
-        return to_json(request_status(access.network(), address, run, from_seconds(seconds)));
+      [](const std::string& address, const std::string& request, const Access& access,
+         double seconds) {
+        return to_json(request_status(access.network(), address, from_json<StatusRequest>(request),
+                                      from_seconds(seconds)));
+      },
+      Unlocked());
+  py::class_<BlockingStream>(module, "Stream")
+      .def("read",
+           [](BlockingStream& stream, const py::buffer& into, double seconds) {
+             const py::buffer_info buffer = into.request(true);
+             const py::gil_scoped_release unlocked;
+             return stream.read(bytes_in(buffer), from_seconds(seconds));
+           })
+      .def("write",
+           [](BlockingStream& stream, const py::buffer& bytes, double seconds) {
+             const py::buffer_info buffer = bytes.request();
+             const py::gil_scoped_release unlocked;
+             return stream.write(bytes_in(buffer), from_seconds(seconds));
+           })
+      .def("close", &BlockingStream::close);
+  module.def(
+      "dial_for_export",
+      [](const std::string& address, Id island, uint32_t rank, const Access& access,
+         double seconds) {
+        return BlockingStream::dial(access.network(), address, export_greeting(island, rank),
+                                    from_seconds(seconds));
+      },
+      Unlocked());
+  module.def(
+      "state_checksum",
+      [](uintptr_t anchor, uintptr_t momentum, size_t count) {
+        return state_checksum({at<float>(anchor), count}, {at<float>(momentum), count}, 0);
       },
       Unlocked());
 }
@@ -432,4 +478,5 @@ PYBIND11_MODULE(_core, module) {
   python::bind_tuner(module);
   python::bind_schedules(module);
   python::bind_session(module);
+  python::bind_commands(module);
 }

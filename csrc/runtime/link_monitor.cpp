@@ -32,6 +32,7 @@ std::optional<Heartbeat> LinkMonitor::tick(Time now) {
       transport_.bytes_received(Purpose::round) + transport_.bytes_received(Purpose::call);
   metrics_.bytes_fetched = transport_.bytes_received(Purpose::transfer);
   metrics_.bytes_per_second = transport_.bytes_per_second();
+  metrics_.speeds = transport_.speeds();
   return Heartbeat{reported_, metrics_};
 }
 

@@ -7,6 +7,7 @@
 #include "base/worker_pool.h"
 #include "runtime/channel_client.h"
 #include "runtime/channel_server.h"
+#include "runtime/export_listener.h"
 #include "runtime/heartbeat_repeater.h"
 #include "runtime/sigterm.h"
 #include "transport/acceptor.h"
@@ -81,6 +82,7 @@ class Session::Threads {
   }
 
   Stepper& stepper() { return stepper_; }
+  ExportListener& exports() { return exports_.value(); }
 
   void close() {
     control_.call([&] { leave(); });
@@ -115,6 +117,7 @@ class Session::Threads {
       channel_ = std::make_unique<ChannelClient>(control_, network_, config, deliver);
     }
     relay_.emplace(control_, network_, [this] { return channel_->coordinator_address(); });
+    exports_.emplace(control_, network_, config, status_);
     acceptor_.emplace(
         control_, network_.security, access.take_listeners(),
         [this](Opened opened) { admit(std::move(opened)); }, config.siblings.size() - 1);
@@ -149,6 +152,7 @@ class Session::Threads {
       return status_.log(event_of(EventKind::refused, "an island was refused: " + opened.detail));
     }
     if (opened.greeting.is_for_relay()) return relay_->accept(opened);
+    if (opened.greeting.purpose == Purpose::model) return exports_->accept(opened);
     if (opened.greeting.purpose <= Purpose::channel) return channel_->accept(opened);
     on_data_plane([this, opened = std::move(opened)](const DataPlane& data_plane) mutable {
       if (!data_plane.halted()) transport_->accept(std::move(opened));
@@ -176,6 +180,7 @@ class Session::Threads {
 
   std::unique_ptr<RankChannel> channel_;
   std::optional<Relay> relay_;
+  std::optional<ExportListener> exports_;
   std::optional<Acceptor> acceptor_;
   HeartbeatRepeater heartbeats_;
   std::optional<Timer> control_timer_;
@@ -277,7 +282,7 @@ void Session::provide_snapshot(std::shared_ptr<Work> work, Buffer snapshot) {
   });
 }
 
-void Session::set_metrics(Metrics metrics) {
+void Session::set_metrics(const Metrics& metrics) {
   with_threads([&](Threads& threads) {
     threads.on_data_plane([metrics](DataPlane& data_plane) { data_plane.set_metrics(metrics); });
   });
@@ -293,6 +298,12 @@ void Session::announce(Landing landing) {
   with_threads([&](Threads& threads) {
     threads.on_data_plane([landing](DataPlane& data_plane) { data_plane.announce(landing); });
   });
+}
+
+std::optional<BlockingStream> Session::take_export() {
+  std::optional<BlockingStream> taken;
+  with_threads([&](Threads& threads) { taken = threads.exports().take(); });
+  return taken;
 }
 
 std::vector<IslandRanks> Session::islands() const {

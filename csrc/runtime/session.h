@@ -9,6 +9,7 @@
 #include "runtime/call_session.h"
 #include "runtime/data_plane.h"
 #include "runtime/stepper.h"
+#include "transport/blocking_stream.h"
 
 namespace zeroband {
 
@@ -35,10 +36,12 @@ class Session final : public CallSession {
   std::optional<Stepped> step(std::shared_ptr<Work> work, std::shared_ptr<Mode> mode,
                               ShardArrays out, Time patience);
   void provide_snapshot(std::shared_ptr<Work> work, Buffer snapshot);
-  void set_metrics(Metrics metrics);
+  void set_metrics(const Metrics& metrics);
   void add_to_checksum(Checksum part);
   // On rank 0. It appears in the status of every rank.
   void announce(Landing landing);
+  // A connection from `zeroband export`, if one waits.
+  std::optional<BlockingStream> take_export();
 
   StatusCell& status() { return status_; }
   [[nodiscard]] const SessionConfig& config() const { return config_; }

@@ -38,14 +38,14 @@ Message ask(const Network& network, const std::string& address, const Message& q
 
 }  // namespace
 
-RunStatus request_status(const Network& network, std::string address, const std::string& run,
+RunStatus request_status(const Network& network, std::string address, const StatusRequest& request,
                          Time timeout) {
   // The island that has redirected here. It can relay if the coordinator is out of reach.
   std::string member;
   for (int hop = 0; hop <= kMaxRedirects && !address.empty(); ++hop) {
-    Message answer = ask(network, address, StatusRequest{run}, timeout);
+    Message answer = ask(network, address, request, timeout);
     if (std::holds_alternative<Refusal>(answer) && !member.empty()) {
-      Message relayed = ask(network, via(member), StatusRequest{run}, timeout);
+      Message relayed = ask(network, via(member), request, timeout);
       if (std::holds_alternative<RunStatus>(relayed)) answer = std::move(relayed);
     }
     if (auto* status = std::get_if<RunStatus>(&answer)) return std::move(*status);

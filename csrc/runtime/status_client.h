@@ -7,7 +7,7 @@
 namespace zeroband {
 
 // Asks the run at `address` about itself. Throws PeerError if it cannot.
-RunStatus request_status(const Network& network, std::string address, const std::string& run,
+RunStatus request_status(const Network& network, std::string address, const StatusRequest& request,
                          Time timeout);
 
 }  // namespace zeroband

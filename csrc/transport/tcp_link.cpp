@@ -358,7 +358,8 @@ uint64_t TcpLink::measure(bool busy) {
     measured.push_back(&stripe);
     delivered += total - std::exchange(stripe.delivered, total);
   }
-  const auto backlogs = least_backlogs(windows, speed_.bytes_per_second() * round_trip.count());
+  round_trip_ = round_trip.count();
+  const auto backlogs = least_backlogs(windows, speed_.bytes_per_second() * round_trip_);
   for (size_t i = 0; i < measured.size(); ++i) measured[i]->least_backlog = backlogs[i];
   wake();
   speed_.sample(clock_now(), busy ? delivered : 0);

@@ -52,6 +52,9 @@ class TcpLink {
   // Chooses which connections take frames. Returns the bytes delivered since the last call.
   uint64_t measure(bool busy);
   void end_measuring() { speed_.end_operation(); }
+  [[nodiscard]] double bytes_per_second() const { return speed_.bytes_per_second(); }
+  // In seconds; 0 on loopback.
+  [[nodiscard]] double round_trip() const { return round_trip_; }
 
   [[nodiscard]] bool wanted() const { return address_.has_value(); }
   [[nodiscard]] bool up() const;
@@ -132,6 +135,7 @@ class TcpLink {
   size_t relays_tried_ = 0;
   std::list<Stripe> stripes_;
   BandwidthMeter speed_;
+  double round_trip_ = 0;
 
   std::deque<LazyFrame> queue_;
   std::map<uint64_t, Frame> to_resend_;  // By serial. They go before the queue.

@@ -101,6 +101,15 @@ size_t TcpTransport::bytes_arriving(const LinkKey& key) const {
   return found == links_.end() ? 0 : found->second.bytes_arriving();
 }
 
+std::vector<Speed> TcpTransport::speeds() const {
+  std::map<Id, Speed> by_island;
+  for (const auto& [key, each] : links_) {
+    if (key.island == context_.island || key.purpose != Purpose::round || !each.up()) continue;
+    by_island[key.island] += {key.island, each.bytes_per_second(), each.round_trip()};
+  }
+  return first_speeds(by_island);
+}
+
 Transport::Health TcpTransport::health() const {
   Health health{.accepts = accepts_};
   for (const auto& [key, each] : links_) {

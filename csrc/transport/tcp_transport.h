@@ -29,6 +29,7 @@ class TcpTransport final : public Transport {
   [[nodiscard]] size_t queued(const LinkKey& key) const override;
   [[nodiscard]] size_t bytes_arriving(const LinkKey& key) const override;
   [[nodiscard]] Health health() const override;
+  [[nodiscard]] std::vector<Speed> speeds() const override;
   [[nodiscard]] uint64_t bytes_sent() const override { return context_.bytes_sent; }
   [[nodiscard]] uint64_t bytes_received(Purpose purpose) const override {
     return context_.bytes_received.at(static_cast<size_t>(purpose));

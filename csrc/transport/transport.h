@@ -86,6 +86,8 @@ class Transport {
   [[nodiscard]] virtual uint64_t bytes_received(Purpose purpose) const = 0;
   // To all other machines together; 0 until it is known.
   [[nodiscard]] virtual double bytes_per_second() const { return 0; }
+  // Of the links for rounds.
+  [[nodiscard]] virtual std::vector<Speed> speeds() const { return {}; }
 };
 
 }  // namespace zeroband

@@ -52,7 +52,7 @@ void write_messages(std::ostream& out) {
 // A default is part of the protocol too, because writers leave it out.
 void write_defaults(std::ostream& out) {
   using Records = std::tuple<Hello, Offer, Parameter, Operation, Vote, Outcome, Contributor, View,
-                             IslandView, Event, Cut, Grid, Rule, Tuning>;
+                             IslandView, Event, Cut, Grid, Rule, Tuning, Order>;
   boost::mp11::mp_for_each<Records>([&](const auto& blank) {
     boost::json::value value;
     records::write(blank, value, records::Defaults::written);
@@ -141,7 +141,7 @@ std::string respelt(const std::string& line) {
 void readers_are_tolerant() {
   BOOST_TEST(!parse<Message>(R"({"relay_offer": {"port": 1}})"));
   const auto view = std::get<View>(
-      parse<Message>(R"({"view": {"new": [{}], "events": [{"kind": "evicted", "text": "x"}]}})")
+      parse<Message>(R"({"view": {"new": [{}], "events": [{"kind": "of a later release", "text": "x"}]}})")
           .value());
   BOOST_TEST(view.events.at(0).kind == EventKind::other && view.events.at(0).text == "x");
   BOOST_TEST_THROWS(parse<Message>(R"({"view": {"serial": "one"}})"), PeerError);
@@ -153,7 +153,7 @@ void versions_must_overlap() {
   BOOST_TEST_EQ(rejection_of({.oldest_version = newest, .newer_versions = 9}, false), "");
   const std::string text =
       rejection_of({.oldest_version = static_cast<uint16_t>(newest + 1)}, false);
-  BOOST_TEST(text.find("Upgrade zeroband-ext wherever it speaks version 6") != std::string::npos);
+  BOOST_TEST(text.find("Upgrade zeroband-ext wherever it speaks version 7") != std::string::npos);
 }
 
 }  // namespace

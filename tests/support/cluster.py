@@ -51,10 +51,11 @@ def variables(settings):
     return {f"ZEROBAND_{k.upper()}": str(v) for k, v in settings.items() if v is not None}
 
 
-def command(*words, environment=None, **settings):
-    """Starts the `zeroband` command."""
+def command(*words, environment=None, largest_file=None, within=(), **settings):
+    """Starts the `zeroband` command. `within` is a command that runs it."""
+    limit = ["prlimit", f"--fsize={largest_file}"] if largest_file else []
     return subprocess.Popen(
-        [sys.executable, "-m", "zeroband_ext", *map(str, words)],
+        [*within, *limit, sys.executable, "-m", "zeroband_ext", *map(str, words)],
         env={**os.environ, **variables(settings), **(environment or {})},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

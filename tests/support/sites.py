@@ -53,7 +53,8 @@ class Sites:
 def routes(process, *address):
     """By the pair's names, from `zeroband status --json`."""
     survey = json.loads(process.do(run_command, "status", "--json", *address))
-    return {"".join(each.pop("islands")): each for each in survey["routes"]}
+    ways = ("kind", "relay", "proxied")
+    return {"".join(each["islands"]): {key: each[key] for key in ways} for each in survey["routes"]}
 
 
 def train(islands, layout=layouts.plain, rounds=2):

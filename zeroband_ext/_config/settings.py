@@ -4,7 +4,7 @@ import codecs
 import dataclasses
 import difflib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ PREFIX = "ZEROBAND_"
 CODECS = ("fp32", "bf16", "int8", "int4", "int2")
 # Giving any of these turns the tuner off, unless TUNE says otherwise.
 TRAINING = ("mode", "codec", "sync_every", "outer_lr", "outer_momentum", "fragments", "overlap")
+# As a value of `zeroband set`, it gives a setting back to the tuner.
+AUTO = "auto"
 MAX_FRAGMENTS = 64
 MAX_TOKEN_FILE_BYTES = 4096
 DIALS_OUT_ONLY = Address("none", 0)
@@ -149,14 +151,18 @@ def _parse_all(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in parsed.items() if value is not None}
 
 
+def no_such_setting(written: str, name: str, known: Sequence[str]) -> ValueError:
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"did you mean {PREFIX}{close[0]}?" if close else f"there are {', '.join(known)}"
+    return ValueError(f"{written} is not a setting; {hint}")
+
+
 def _check_names() -> None:
     known = [name.upper() for name in PARSERS]
     for variable in os.environ:
         name = variable.upper().removeprefix(PREFIX)
         if variable.upper().startswith(PREFIX) and (name not in known or not variable.isupper()):
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {PREFIX}{close[0]}?" if close else f"there are {', '.join(known)}"
-            raise ValueError(f"{variable} is not a setting; {hint}")
+            raise no_such_setting(variable, name, known)
 
 
 def _read_token(path: str) -> str:
@@ -218,3 +224,16 @@ def amend(settings: Settings, **changes: Any) -> Settings:
     parsed = _parse_all(changes)
     amended = _with_defaults({**kept, **parsed})
     return dataclasses.replace(amended, given=settings.given | parsed.keys())
+
+
+def short_name(variable: str) -> str:
+    return variable.upper().removeprefix(PREFIX).lower()
+
+
+def overruled(settings: Settings, changes: Mapping[str, str]) -> Settings:
+    """With what `zeroband set` has changed, by variable. A tuned run stays tuned."""
+    new = {short_name(variable): value for variable, value in changes.items()}
+    freed = {name for name, value in new.items() if value == AUTO}
+    kept = dataclasses.replace(settings, given=settings.given - freed | {"tune", "buffers"})
+    amended = amend(kept, **{name: new[name] for name in new.keys() - freed})
+    return dataclasses.replace(amended, given=(settings.given | new.keys()) - freed)

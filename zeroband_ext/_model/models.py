@@ -39,16 +39,22 @@ def join(*parts: str) -> str:
     )
 
 
+def named_children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The module that DDP wraps has no name."""
+    wraps = isinstance(module, DistributedDataParallel | DataParallel)
+    for name, child in children(module).items():
+        if child is not None:
+            yield "" if wraps and name == "module" else name, child
+
+
 def walk(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """Like named_modules, without the names that wrappers add."""
     if id(module) in seen:
         return
     seen.add(id(module))
     yield prefix, module
-    wraps = isinstance(module, DistributedDataParallel | DataParallel)
-    for name, child in children(module).items():
-        if child is not None:
-            yield from walk(child, join(prefix, "" if wraps and name == "module" else name), seen)
+    for name, child in named_children(module):
+        yield from walk(child, join(prefix, name), seen)
 
 
 def names_in(root: nn.Module) -> dict[Tensor, str]:

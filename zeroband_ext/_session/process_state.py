@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zeroband_ext._session.session import Session
+    from zeroband_ext._training.reports import Reports
     from zeroband_ext._training.trainer import Trainer
 
 
@@ -19,7 +20,16 @@ class ProcessState:
     review: Callable[[], None] | None = None  # At the end, warns of training that went unseen.
     groups: dict[str, Any] = field(default_factory=dict)
     caller: Any = None
+    reports: "Reports | None" = None
+    stop_exports: Callable[[], None] | None = None
     ended: bool = False  # By the script. An island that has failed goes on raising at each round.
+
+    @property
+    def global_step(self) -> int:
+        trainer = self.trainer
+        if trainer is not None and trainer.joined:
+            return trainer.schedule.global_step
+        return int(self.session.view()["state"]["step"])
 
     def close(self) -> None:
         if self.ended or not self.session.in_this_process:
@@ -32,6 +42,8 @@ class ProcessState:
                 self.session.hand_over(final=trainer.ending.finished)
         finally:
             self.session.close()
+            if self.stop_exports is not None:
+                self.stop_exports()
         if self.caller is not None:
             self.caller.close()
         if trainer is not None:

@@ -8,7 +8,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from zeroband_ext import _core
@@ -21,16 +21,25 @@ LONGEST_GAP_SECONDS = 60.0
 
 @dataclass
 class Metrics:
+    """As in csrc/protocol/status.h."""
+
     steps: int = 0
     seconds_waiting: float = 0
     seconds_running: float = 0
     round_seconds: float = 0
+    step_seconds: float = 0
+    waiting_share: float = 0
+    numbers: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def as_json(self) -> str:
+        return json.dumps({**vars(self), "numbers": list(self.numbers.values())})
 
 
 class Reporter:
     def __init__(
         self, status: Callable[[], dict[str, Any]], core: _core.Session, metrics: Metrics
     ) -> None:
+        self.on_poll: Callable[[], None] = lambda: None
         self._status = status
         self._core = core
         self._metrics = metrics
@@ -63,7 +72,8 @@ class Reporter:
         while not self._stopped.wait(POLL_SECONDS):
             self.log_events()
             _core.watch_sigterm()  # The script may have installed a handler since the last wait.
-            self._core.set_metrics(*astuple(self._metrics))
+            self._core.set_metrics(self._metrics.as_json())
+            self.on_poll()
             status = self._status()
             busy = status["busy"] or self._waiting
             current = status["operations"] if busy else None

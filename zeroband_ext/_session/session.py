@@ -16,6 +16,7 @@ from zeroband_ext._config.log import log, printable, rank_log
 from zeroband_ext._config.settings import Settings
 from zeroband_ext._config.values import Address
 from zeroband_ext._session import network
+from zeroband_ext._session.gate import Gate
 from zeroband_ext._session.ranks import Ranks
 from zeroband_ext._session.reporter import Metrics, Reporter
 
@@ -88,6 +89,10 @@ class Session:
         self.makes_calls = False  # The script has asked for the global group.
         self.questions = self.lands_at = 0  # See _training/landing.py.
         self.metrics = Metrics()
+        self.gate = Gate()
+        self.waits_for_link = False  # The training thread does.
+        self.standing_still_for = 0  # The id of a `zeroband stop`.
+        self.stopped = False
         self._sigterms, self._sigterm_at = 0, -math.inf
         self._process = os.getpid()
         self._seen: set[str] = set()
@@ -117,6 +122,7 @@ class Session:
         network.check_seeds(settings)
         machines = ranks.agree("init_process_group", network.machine)
         spread = len(set(machines)) > 1
+        self.ranks_here: int = machines.count(machines[ranks.rank])
         if spread and not settings.beyond_loopback:
             raise ValueError(
                 "this island has several nodes, and without a token only loopback is used: set "
@@ -145,6 +151,7 @@ class Session:
                 listeners.close()
             raise
         numbered = re.fullmatch(r"island([0-9]{1,4})", name)
+        part = settings.data_shard.number if settings.data_shard else -1
         config = {
             "run": settings.run,
             "profile": {
@@ -156,12 +163,12 @@ class Session:
                 "heartbeat_timeout_ms": round(settings.heartbeat_timeout * 1000),
                 "round_timeout_ms": round(settings.round_timeout * 1000),
             },
-            "index_wish": int(numbered[1]) if numbered else -1,
+            "index_wish": int(numbered[1]) if numbered else part,
             "rank": ranks.rank,
             "siblings": [inner for _, inner in addresses],
             "seeds": [str(seed) for seed in settings.coordinator],
             "holds_seed": opened[0].holds_seed or seed_socket is not None,
-            "workers": _workers(machines.count(machines[ranks.rank])),
+            "workers": _workers(self.ranks_here),
         }
         return config, [*opened[0].sockets, *([seed_socket] if seed_socket else [])]
 
@@ -231,14 +238,20 @@ class Session:
         wait(LOAD_LAG_SECONDS, lambda: self.ranks.rank == 0 or self.ranks.announced(news))
         wait(INDEX_CLAIM_SECONDS, lambda: False)
 
-    def failure(self, text: str, cause: str = "other") -> Exception:
+    def failure(self, text: str, cause: str = "other") -> BaseException:
         """`cause` is a `Cause` of csrc/protocol/events.h."""
+        if cause == "stopped":
+            if not self.stopped:
+                self._reporter.log_events()
+                log.info("ending the script, because %s", printable(text))
+            self.stopped = True
+            return SystemExit(0)
         error = self.error(f"zeroband: {printable(text)}")
         if isinstance(error, RunError):
             error.cause = cause
         return error
 
-    def loss_of_a_rank(self) -> Exception:
+    def loss_of_a_rank(self) -> BaseException:
         """For a wait on this host that has failed."""
         if self._hears_sigterm_soon():
             return TerminatedError()
@@ -265,9 +278,13 @@ class Session:
         """Returns the operation's outcome."""
         began = time.monotonic()
         _core.watch_sigterm()
-        while (state := work.wait(SIGNAL_PERIOD_SECONDS)) != _core.WorkStatus.done:
-            if state == _core.WorkStatus.needs_snapshot and snapshot is not None:
-                self.core.provide_snapshot(work, snapshot())
+        self.waits_for_link = True
+        try:
+            while (state := work.wait(SIGNAL_PERIOD_SECONDS)) != _core.WorkStatus.done:
+                if state == _core.WorkStatus.needs_snapshot and snapshot is not None:
+                    self.core.provide_snapshot(work, snapshot())
+        finally:
+            self.waits_for_link = False
         self.seconds_waiting += time.monotonic() - began
         self._reporter.log_events()  # Ahead of the line about the round that they led to.
         outcome: Json = json.loads(work.outcome())
@@ -299,6 +316,13 @@ class Session:
         """`excuses`: a tuned run may go on without an island that is late for it."""
         self.core.prepare_for_calls()
         return self.core.sum_doubles(purpose, values, excuses)
+
+    def on_poll(self, task: Callable[[], None]) -> None:
+        """Has the reporter's thread run it a few times a second."""
+        self._reporter.on_poll = task
+
+    def latest_order(self, kind: str) -> Json | None:
+        return next((each for each in self.view()["orders"] if each["kind"] == kind), None)
 
     def fault(self, text: str) -> None:
         """Reports what an audit has found, as ZEROBAND_CHECK says."""

@@ -38,17 +38,23 @@ def _add_partition(found: Masters, master: Tensor, parameters: list[Any], group:
     found.backed.update(parameters)
 
 
+def span_of(parameter: Any) -> tuple[int, int]:
+    """Under ZeRO-3, where this rank's values begin in the flattened parameter, and how many."""
+    size = parameter.partition_numel()
+    begin = size * dist.get_rank(parameter.ds_process_group)
+    return begin, max(min(size, parameter.ds_numel - begin), 0)
+
+
 def _add_shards(found: Masters, master: Tensor, parameters: list[Any]) -> None:
     spans, start = [], 0
     for parameter in parameters:
-        group, size = parameter.ds_process_group, parameter.partition_numel()
-        begin = size * dist.get_rank(group)
-        if (count := min(size, parameter.ds_numel - begin)) > 0:
+        group, (begin, count) = parameter.ds_process_group, span_of(parameter)
+        if count:
             first_rank = min(dist.get_process_group_ranks(group or dist.group.WORLD))
             values = partial(_start_of_shard, parameter, count)
             part = Part(tuple(parameter.ds_shape) or (1,), begin, first_rank, values)
             spans.append(Span(parameter, start, count, part))
-        start += size
+        start += parameter.partition_numel()
     found.add(master, spans)
     found.backed.update(parameters)
 

@@ -110,7 +110,9 @@ FEATURES = {
             Name("torch:Tensor._version"),
             Name("torch.utils._pytree:tree_leaves", "tree"),
             Fields(
-                "torch.nn:Module", "_modules, _parameters, _buffers, _non_persistent_buffers_set"
+                "torch.nn:Module",
+                "_modules, _parameters, _buffers, _non_persistent_buffers_set, "
+                "_state_dict_hooks, _save_to_state_dict",
             ),
         ],
     ),
@@ -169,7 +171,8 @@ FEATURES = {
             Fields(
                 "torch.distributed.fsdp._flat_param",
                 "flat_param, _fqns, _shapes, _params, _shard_param_infos, _local_shard, "
-                "in_shard, offset_in_shard, numel_in_shard, intra_param_start_idx",
+                "in_shard, offset_in_shard, numel_in_shard, intra_param_start_idx, "
+                "_shared_param_infos, prim_module_name, prim_param_name",
             ),
             Fields(
                 "torch.distributed.fsdp._flat_param:FlatParamHandle",

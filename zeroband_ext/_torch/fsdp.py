@@ -71,3 +71,11 @@ def originals_of(unit: Any) -> list[Original]:
         )
         for index, info in enumerate(flat._shard_param_infos)
     ]
+
+
+def tied_names(unit: Any) -> list[tuple[str, str]]:
+    """Within the unit: each further name of a parameter, with its name in `originals_of`."""
+    return [
+        (f"{each.module_name}.{each.param_name}", f"{each.prim_module_name}.{each.prim_param_name}")
+        for each in unit._handle.flat_param._shared_param_infos
+    ]

@@ -24,6 +24,10 @@ SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / 
 TORCH = Path(torch.__file__).parent
 
 
+class NoCompilerError(RuntimeError):
+    pass
+
+
 def _cache() -> Path:
     if chosen := os.environ.get("TORCH_EXTENSIONS_DIR"):
         return Path(chosen, "zeroband")
@@ -83,7 +87,7 @@ def build(part: str) -> Path:
 def _compile(arguments: list[str], library: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
-        raise RuntimeError(
+        raise NoCompilerError(
             f"zeroband must build its layer for torch {torch.__version__} once, and there is no "
             f"{compiler[0]}: `apt install g++` or `dnf install gcc-c++`, then `zeroband doctor`"
         )

@@ -96,6 +96,15 @@ def non_persistent_buffers(module: nn.Module) -> Collection[str]:
     return getattr(module, "_non_persistent_buffers_set", ())
 
 
+def customises_state_dict(module: nn.Module) -> bool:
+    """In a way that is not torch's own."""
+    methods = ("state_dict", "_save_to_state_dict", "get_extra_state")
+    functions = [getattr(type(module), name) for name in methods]
+    functions += module._state_dict_hooks.values()
+    homes = (getattr(getattr(each, "func", each), "__module__", "") or "" for each in functions)
+    return not all(home.startswith("torch.") for home in homes)
+
+
 def is_live_ddp(ddp: Any) -> bool:
     """False if it is half made, or left over from a process group that has been destroyed."""
     groups = dist.distributed_c10d._world.pg_group_ranks

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from zeroband_ext import _core
-from zeroband_ext._config.log import log
+from zeroband_ext._config.log import first_of, log
 from zeroband_ext._config.settings import Settings
 from zeroband_ext._model.local_parameters import (
     EncodedLocalParameter,
@@ -149,8 +149,8 @@ class Averages:
         moved = self._shapes([h for h in rewritten if _is_plain(h) and h.own().is_floating_point()])
         if new := sorted(moved.keys() - self._rewritten.keys()):
             log.info(
-                "%s and %d more frozen tensors have been rewritten; rounds take the islands' mean",
-                *(new[0], len(new) - 1),
+                "frozen tensors have been rewritten, and rounds take the islands' mean: %s",
+                first_of(new),
             )
         self._rewritten.update(moved)
         moved |= self._shapes(levelled)

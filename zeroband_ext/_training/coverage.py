@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from zeroband_ext._config.log import log
+from zeroband_ext._config.log import first_of, log
 from zeroband_ext._model import samples
 from zeroband_ext._model.local_parameters import (
     PLAIN,
@@ -146,9 +146,9 @@ class Coverage:
         if unexplained and follow(unexplained, before[rows], self.trained):
             self._followers.update(each.parameter for each in unexplained)
             log.info(
-                "%s and %d more tensors follow the trained weights, as a teacher does, and stay "
-                "this island's own",
-                *(unexplained[0].name, len(unexplained) - 1),
+                "these follow the trained weights, as a teacher does, and stay this island's "
+                "own: %s",
+                first_of([each.name for each in unexplained]),
             )
         found = Uncovered()
         for local_parameter in (others[row] for row in moved):
@@ -163,6 +163,9 @@ class Coverage:
                 found.rewritten.append(local_parameter)
                 self._rewritten.add(parameter)
         return found
+
+    def has_been_rewritten(self, parameter: Tensor) -> bool:
+        return parameter in self._rewritten
 
     def rewritten_again(self) -> list[LocalParameter]:
         """Of the frozen weights that rounds average, those that have moved since the last look."""

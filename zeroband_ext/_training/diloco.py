@@ -83,6 +83,9 @@ class DiLoCoTrainer(Trainer):
         }
         return arrays | ({record.RESIDUAL: self._residual[slot.span]} if self._has_residual else {})
 
+    def shared_values(self, slot: Slot) -> Tensor:
+        return self._anchor[slot.span]
+
     def _fill(self, source: Source, with_residual: bool) -> Iterable[tuple[Shard, Tensor]]:
         def fill(parts: Iterable[tuple[int, slice]]) -> None:
             for index, part in parts:
@@ -157,7 +160,9 @@ class DiLoCoTrainer(Trainer):
     def _after_step(self) -> None:
         session, flight = self.session, self._flight
         awaited = flight if self.schedule.awaits_arrival else None
-        if awaited and landing.lands_now(session, awaited, self.buffers.is_previewed()):
+        # A round can as well land a step later as wait for an export's copy.
+        free = not session.gate.pinned
+        if awaited and landing.lands_now(session, awaited, free and self.buffers.is_previewed()):
             self.schedule.note_arrival()
         if self._must_join or self.schedule.next(Occasion.step) != StepAction.none:
             began = time.monotonic() - session.seconds_waiting
@@ -171,9 +176,11 @@ class DiLoCoTrainer(Trainer):
         if self._must_join:
             self._must_join = False
             self._arrive(keeps_steps=self.joined)
+            self._heed_stop()
         while (action := self.schedule.next(occasion)) != StepAction.none:
             if action == StepAction.finish:
                 self._finish()
+                self._heed_stop()
             elif action == StepAction.begin_probe:
                 self._begin_probe()
             else:
@@ -195,7 +202,7 @@ class DiLoCoTrainer(Trainer):
         self._levelled = edited
         self.schedule.sync()
         self._advance(Occasion.land)
-        self._stepped_at = None
+        self._levelled, self._stepped_at = (), None
 
     def _edited(self) -> list[LocalParameter]:
         return [*self.audit.rewritten(), *self.coverage.rewritten_again()]
@@ -322,7 +329,7 @@ class DiLoCoTrainer(Trainer):
                 local_parameter.publish(local)
 
     def _apply(self, flight: RoundInFlight, before: Mapping[LocalParameter, Tensor]) -> None:
-        stepless = self.settings.tuned and flight.began_at_step == self.schedule.steps
+        stepless = flight.began_at_step == self.schedule.steps
 
         def write(local: Tensor, index: int) -> None:
             slot, new = self._slots[index], flight.received[index]
@@ -345,12 +352,13 @@ class DiLoCoTrainer(Trainer):
         anchor_moves.move_slow_copies(before)
         equal = [] if flight.overlapped else self._due(flight)
         backed = self.structure.masters.backed | self.inspection.hidden
-        all_equal = equal and self.settings.fragments == 1 and self._is_whole(flight)
+        all_equal = equal and len(equal) == len(self._slots) and self._is_whole()
         modules = [h for p, h in self.structure.parameters.items() if all_equal and p in backed]
         self.audit.after_write(self.schedule.version.id, equal, modules)
 
-    def _is_whole(self, flight: RoundInFlight) -> bool:
-        return not self.settings.tuned or len(self._due(flight)) == len(self._slots)
+    def _is_whole(self) -> bool:
+        """The settings may have changed at the commit, but the model has not been cut anew yet."""
+        return self.settings.fragments == 1 and not self.schedule.wants_other_fragments
 
     def _rebase(
         self, work: _core.Work, outcome: Json, before: Mapping[LocalParameter, Tensor]

@@ -63,6 +63,7 @@ class GradientTrainer(Trainer):
         self._rates = Rates()
         self._unlike_frozen = self._unlike_arithmetic = False
         self._held: RoundInFlight | None = None  # Until the last mean has left its place.
+        self._stepping = False  # From an iteration's first optimizer until its end.
         self._final: list[tuple[LocalParameter, Tensor]] = []
 
     def _optimizers(self) -> list[Optimizer]:
@@ -107,6 +108,9 @@ class GradientTrainer(Trainer):
 
     def _arrays(self, slot: Slot) -> dict[str, Tensor]:
         return {}
+
+    def shared_values(self, slot: Slot) -> Tensor:
+        return staging.values_of(slot.local_parameter.local(), slot.shard)
 
     def _fill(self, source: Source, with_residual: bool) -> Iterable[tuple[Shard, Tensor]]:
         return self._weights()
@@ -186,10 +190,17 @@ class GradientTrainer(Trainer):
             if ending.at_last_step():
                 self.land()
             self._learn_of_end()
+        if self._stepping:
+            self._stepping = False
+            self.session.gate.end_change()
+        self._heed_stop()
         ending.stop_the_stack()
 
-    def keep_final_model(self) -> None:
-        """Before a step after the end. There is no anchor to go back to."""
+    def before_optimizer(self) -> None:
+        """The weights are the run's state here, and there is no anchor to go back to at the end."""
+        if not self._stepping:
+            self.session.gate.begin_change()
+            self._stepping = True
         if not self.ending.finished:
             self._final = []
         elif not self._final:

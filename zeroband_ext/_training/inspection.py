@@ -55,7 +55,9 @@ class Inspection:
         proposal = trainer.revisions.proposal(moving)
         self.state_note = self._averages.note(found.rewritten, levelled)
         self.state_note |= self._constants.note(trainer.structure)
-        return {**proposal, **self.state_note}, bool(proposal)
+        return {**proposal, **self.state_note}, bool(
+            proposal
+        ) or trainer.schedule.wants_other_fragments
 
     def compare(self, outcome: Json) -> None:
         """After the round, with the other islands' notes."""

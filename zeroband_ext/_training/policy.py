@@ -4,6 +4,7 @@ import json
 
 from zeroband_ext import _core
 from zeroband_ext._config.settings import Settings
+from zeroband_ext._config.values import Period
 from zeroband_ext._session.session import Json
 
 # Where the tuner chooses, the model has this many fragments, and a round takes several. It divides
@@ -14,6 +15,16 @@ _GIVEN = {"period": "sync_every", "lr": "outer_lr", "momentum": "outer_momentum"
 
 def tunes_fragments(settings: Settings) -> bool:
     return settings.tuned and "fragments" not in settings.given
+
+
+def amendment_of(schedule: _core.Schedule) -> Json:
+    """An `Amendment` of csrc/protocol/plan.h."""
+    amendment: Json = json.loads(schedule.save())["version"]["amendment"]
+    return amendment
+
+
+def changes_in(amendment: Json) -> dict[str, str]:
+    return {each["name"]: each["value"] for each in amendment["settings"]}
 
 
 def policy_of(settings: Settings) -> Json:
@@ -37,34 +48,39 @@ def policy_of(settings: Settings) -> Json:
     }
 
 
-def plan_in_force(settings: Settings, schedule: _core.Schedule | None) -> Json:
-    """For `status().plan`. There is no schedule before the first step."""
-    period = settings.sync_every
+def describe_plan(mode: str, policy: Json, version: Json) -> Json:
+    """The plan in force under a `Policy`, at a `StateVersion`."""
+    steps, tuning = policy["period_steps"], version["tuning"]
+    choice = tuning["choice"]
+    tuned = policy["tuned"] and not tuning["pinned"]
+    rates = version["plan"] if tuned else policy
     plan = {
-        "tune": "auto" if settings.tuned else "fixed",
-        "sync_every": 1 if settings.mode != "diloco" else period.steps or str(period),
-        "fragments": settings.fragments,
-        "overlap": settings.overlap,
-        "codec": settings.codec,
-        "outer_lr": settings.outer_lr if settings.mode == "diloco" else None,
-        "outer_momentum": settings.outer_momentum if settings.mode == "diloco" else None,
-        "own_pace": not period.steps,
-        "reason": "",
+        "tune": "auto" if tuned else "fixed",
+        "sync_every": steps or str(Period(seconds=policy["period_seconds"])),
+        "fragments": choice["rounds"] if policy["tuned"] else policy["fragments"],
+        "overlap": policy["overlap"] if mode == "diloco" else 0,
+        "codec": policy["codec_up"],
+        # Each is a float32 in the core.
+        "outer_lr": float(f"{rates['lr']:.7g}") if mode == "diloco" else None,
+        "outer_momentum": float(f"{rates['momentum']:.7g}") if mode == "diloco" else None,
+        "own_pace": not steps,
+        "reason": "the run comes from a checkpoint of format 1" if tuning["pinned"] else "",
     }
-    if not settings.tuned:
+    if not tuned:
         return plan
-    schedule = schedule or _core.DiLoCoSchedule(json.dumps(policy_of(settings)), 0, "")
-    if schedule.pinned:
-        return {**plan, "tune": "fixed", "reason": "the run comes from a checkpoint of format 1"}
-    version = json.loads(schedule.save())["version"]
-    choice = version["tuning"]["choice"]
     return plan | {
-        "sync_every": choice["period"] if period.steps else plan["sync_every"],
-        "fragments": choice["rounds"],
+        "sync_every": choice["period"] if steps else plan["sync_every"],
         "overlap": choice["overlap"],
         "codec": choice["codec_up"],
-        "outer_lr": round(version["plan"]["lr"], 6),
-        "outer_momentum": round(version["plan"]["momentum"], 6),
+        "outer_lr": round(rates["lr"], 6),
+        "outer_momentum": round(rates["momentum"], 6),
         "own_pace": choice["own_pace"],
-        "reason": version["tuning"]["reason"],
+        "reason": tuning["reason"],
     }
+
+
+def plan_in_force(settings: Settings, schedule: _core.Schedule | None) -> Json:
+    """For `status().plan`. There is no schedule before the first step."""
+    schedule = schedule or _core.DiLoCoSchedule(json.dumps(policy_of(settings)), 0, "")
+    version = json.loads(schedule.save())["version"]
+    return describe_plan(settings.mode, json.loads(schedule.policy), version)

@@ -48,6 +48,7 @@ RUN_NUMBERS = struct.Struct("<2q")
 OWN_POSITION, HEADER_CHECKSUM_POSITION = 94, 95
 # Since format 4, the plan's flags: the tuner leaves the run alone; the residual has been saved.
 PINNED, HAS_RESIDUAL = 1, 2
+AMENDED = 4  # By `zeroband set`. The flag only serves a warning.
 # The only numbers that differ between the parameters of one checkpoint.
 PARAMETER_POSITIONS = (SEAL_POSITION, OWN_POSITION)
 MODES = ("", "diloco", "ddp", "dpu")

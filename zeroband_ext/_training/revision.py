@@ -5,18 +5,20 @@ a second one move nothing; in the second, each island says which of those names 
 offer the union of what all have. An island that was not there is told the run's model instead.
 """
 
+import json
 import math
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from zeroband_ext._config.log import log, printable
+from zeroband_ext._config.log import first_of, log
 from zeroband_ext._model.local_parameters import LocalParameter
 from zeroband_ext._session.session import Json
 from zeroband_ext._training import layout
 from zeroband_ext._training.changes import Bases, Load, base_of
 from zeroband_ext._training.notes import said_by, said_in
+from zeroband_ext._training.policy import amendment_of
 from zeroband_ext._training.selection import Request, Selection, select
 from zeroband_ext._training.structure import Structure, survey
 
@@ -26,11 +28,6 @@ if TYPE_CHECKING:
 
 def _shapes_of(local_parameters: Collection[LocalParameter]) -> dict[str, list[int]]:
     return {shard.name: list(shard.shape) for each in local_parameters for shard in each.shards}
-
-
-def _listed(names: Collection[str]) -> str:
-    first = printable(min(names))
-    return first if len(names) == 1 else f"{first} and {len(names) - 1} more"
 
 
 class Revisions:
@@ -134,6 +131,7 @@ class Revisions:
             return True
         trainer.generation = model["generation"]
         trainer.schedule.conform_to(theirs)
+        trainer.schedule.use_fragments_of(json.dumps(outcome["policy"]))
         names = layout.shapes_in(model)
         selection = self._select(names, everything_primary=True)
         if names.keys() <= selection.shapes.keys():
@@ -171,6 +169,8 @@ class Revisions:
         has_steps = bool(said_by(own, "steps"))
         fresh = self._loaded(outcome, own)
         trainer.schedule.revise(has_steps, fresh is not None)
+        if trainer.schedule.wants_other_fragments:
+            trainer.schedule.use_fragments_of(json.dumps(amendment_of(trainer.schedule)["policy"]))
         self._rebuild(selection, names, fresh or {})
 
     def _check_shapes(
@@ -195,10 +195,10 @@ class Revisions:
         if added := {name for name in wanted if name not in declined and name not in shared}:
             values = sum(math.prod(wanted[name]) for name in added)
             log.info(
-                "%d more values are being trained, and join the rounds: %s", values, _listed(added)
+                "%d more values are being trained, and join the rounds: %s", values, first_of(added)
             )
         if declined:
-            log.info("not every island and rank has %s, which stays local", _listed(declined))
+            log.info("not every island and rank has %s, which stays local", first_of(declined))
 
     def _loaded(self, outcome: Json, own: Json) -> Bases | None:
         """The weights that the run is to start again from, if this island has them."""

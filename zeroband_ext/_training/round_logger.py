@@ -4,13 +4,13 @@ import json
 import logging
 import math
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from zeroband_ext._config.log import log, printable, size_text
+from zeroband_ext._config.log import counted, log, printable, size_text
 from zeroband_ext._session.session import Json, Session
 from zeroband_ext._training.notes import gathering_in
 from zeroband_ext._training.structure import BARE_MARK
@@ -20,6 +20,7 @@ HINT_AFTER_ROUNDS = 3
 HINT_AFTER_SECONDS = 2
 HINT_WHEN_TUNED_SECONDS = 120
 JUMP_RATIO = 10
+RECENT_ROUNDS = 16
 STEPS_PER_LINE = 100  # Where every step is a round.
 
 
@@ -36,6 +37,15 @@ class RoundLogger:
         """The wait for a run to start says nothing about its rounds."""
         self._began = time.monotonic()
         self._waited_before = self._waited_at_line = self._session.seconds_waiting
+        self._recent: deque[tuple[int, float, float]] = deque(maxlen=RECENT_ROUNDS)
+
+    def _note_recent(self, steps: int, waiting: float, running: float) -> None:
+        self._recent.append((steps, waiting, running))
+        earlier_steps, waited, ran = self._recent[0]
+        if steps > earlier_steps and running > ran:
+            metrics, busy = self._session.metrics, (running - ran) - (waiting - waited)
+            metrics.step_seconds = max(busy, 0) / (steps - earlier_steps)
+            metrics.waiting_share = min((waiting - waited) / (running - ran), 1)
 
     def _times(self) -> tuple[float, float]:
         return self._session.seconds_waiting - self._waited_before, time.monotonic() - self._began
@@ -46,9 +56,9 @@ class RoundLogger:
         log.info("sharing %s of the model's %s values", f"{values:,}", f"{values + other_values:,}")
         if bare := sum(each["name"].startswith(BARE_MARK) for each in shared):
             log.warning(
-                "%d parameters belong to no module, so islands match them by position; their "
-                "order must be the same everywhere",
-                bare,
+                "no module has %s, which islands therefore match by position; the order must be "
+                "the same everywhere",
+                counted(bare, "parameter"),
             )
         if any(each.dtype == torch.float64 for each in tensors):
             log.warning("rounds work in float32, so they round float64 parameters")
@@ -60,6 +70,7 @@ class RoundLogger:
         metrics = session.metrics
         metrics.steps, metrics.round_seconds = steps, seconds
         metrics.seconds_waiting, metrics.seconds_running = waiting, running
+        self._note_recent(steps, waiting, running)
         number = outcome["state"]["round"]
         quiet = session.settings.mode != "diloco" and number % STEPS_PER_LINE != 1
         level = logging.DEBUG if quiet else logging.INFO
@@ -134,9 +145,9 @@ class RoundLogger:
     def summary(self, steps: int, finished: bool) -> None:
         waiting, running = self._times()
         log.info(
-            "summary: %d rounds and %d steps in %.1f s, %.0f%% of it waiting; rank 0 sent %s",
-            self.rounds,
-            steps,
+            "summary: %s and %s in %.1f s, %.0f%% of it waiting; rank 0 sent %s",
+            counted(self.rounds, "round"),
+            counted(steps, "step"),
             running,
             100 * waiting / running,
             size_text(self._session.status()["bytes_sent"]),

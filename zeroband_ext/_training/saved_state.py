@@ -26,6 +26,7 @@ def record_of(
     version, counts, flight = saved["version"], saved["counts"], saved["in_flight"]
     codecs = {key: getattr(_core.Codec, version["plan"][key]).value for key in CODEC_FIELDS}
     flags = record.PINNED * schedule.pinned | record.HAS_RESIDUAL * has_residual
+    flags |= record.AMENDED * bool(schedule.amendment)
     return RecordWithPlan(
         mode=record.MODES.index(settings.mode),
         index=index,
@@ -76,7 +77,8 @@ def entry_of(
     """A copy of each shard's arrays, which are given by their keys."""
     parameter, count = local_parameter.parameter, local_parameter.own().numel()
     unsealed = record.unsealed_arrays(header)
-    keys = [k for k in record.arrays_for(settings) if k != record.RESIDUAL or k in unsealed]
+    keys = [key for key in record.arrays_for(settings) if key != record.RESIDUAL]
+    keys += [record.RESIDUAL] * (record.RESIDUAL in unsealed)
     entry = {key: record.blank_like(parameter, count) for key in keys}
     if record.SENT in entry:  # Most of it stays zero: at most one fragment is in flight.
         record.release_zeros(entry[record.SENT])

@@ -23,6 +23,10 @@ def _warn_of_rewrite(save: Save) -> None:
     )
 
 
+def _steps(count: int) -> str:
+    return "step" if count == 1 else f"{count} steps"
+
+
 class Saves:
     def __init__(self) -> None:
         self._last: Save | None = None
@@ -43,15 +47,15 @@ class Saves:
         if last and last.step < steps:
             if last.unshared:
                 log.warning(
-                    "the last save, at step %d, is this island's own model: its last %d steps had "
+                    "the last save, at step %d, is this island's own model: its last %s had "
                     "not been shared; set ZEROBAND_TOTAL_STEPS=%d",
-                    *(last.step, last.unshared, last.step),
+                    *(last.step, _steps(last.unshared), last.step),
                 )
         elif unshared:
             log.warning(
-                "the last %d steps were never shared, so the final weights are this island's own; "
+                "the last %s never shared, so the final weights are this island's own; "
                 "%s, or call zeroband_ext.sync() before the last save",
-                unshared,
+                f"{_steps(unshared)} {'was' if unshared == 1 else 'were'}",
                 f"train on to the total of {total} (a turn of each optimizer is one step, and one "
                 "that a GradScaler skips is none)"
                 if total > steps + 1

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from zeroband_ext._model import masters, models
+from zeroband_ext._model import masters, models, state_names
 from zeroband_ext._model.local_parameters import (
     LocalParameter,
     Place,
@@ -43,6 +43,7 @@ class Root:
     module_ids: set[int] = field(default_factory=set)
     listed: list[Tensor] = field(default_factory=list)  # To notice a change by.
     buffer_count: int = 0
+    names: state_names.StateNames = field(default_factory=lambda: state_names.StateNames({}, {}))
     # No optimizer is known to train it, but tensors outside any module may be its masters.
     suspected: bool = False
 
@@ -227,6 +228,7 @@ def _read_all(modules: Sequence[nn.Module], earlier: Structure) -> list[Root]:
         prefix = prefixes.get(id(module), f"model{len(roots)}" if clash else "")
         roots.append(_read(module, prefix, parameters, names))
         parameters.update(roots[-1].parameters)
+        roots[-1].names = state_names.find(module, prefix, parameters)
     return roots
 
 

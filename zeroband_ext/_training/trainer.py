@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import json
+import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -11,15 +12,17 @@ import torch
 from torch import Tensor
 
 from zeroband_ext import _core
-from zeroband_ext._config.log import log
-from zeroband_ext._config.settings import Settings
+from zeroband_ext._config.log import log, printable
+from zeroband_ext._config.settings import Settings, overruled
 from zeroband_ext._model import loads
+from zeroband_ext._session import process_state
 from zeroband_ext._session.session import Json, Session, TerminatedError
 from zeroband_ext._training import (
     fingerprints,
     record,
     signals,
     staging,
+    stopping,
 )
 from zeroband_ext._training.arrival import Arrival
 from zeroband_ext._training.changes import Bases, Changes, Load
@@ -27,6 +30,7 @@ from zeroband_ext._training.coverage import size_of
 from zeroband_ext._training.ending import Ending
 from zeroband_ext._training.inspection import Inspection
 from zeroband_ext._training.notes import is_probe, notes_of
+from zeroband_ext._training.policy import amendment_of, changes_in
 from zeroband_ext._training.revision import Revisions
 from zeroband_ext._training.round_in_flight import Arrays, RoundInFlight
 from zeroband_ext._training.round_logger import RoundLogger
@@ -63,6 +67,7 @@ class Trainer(TrainingState):
         self._rounds_sent = 0
         self._terminated = False
         self._in_rounds = False
+        self._amendment = self._stop = 0  # The latest of each that it has acted on.
 
     @abc.abstractmethod
     def sync(self) -> None: ...
@@ -145,6 +150,11 @@ class Trainer(TrainingState):
         if arrival is not None:
             adopted = work.adopted() is not None
             arrival.report(adopted)
+            if self._was_amended and session.latest_order("set") is None:
+                log.warning(
+                    "the checkpoint's run had been changed by `zeroband set`. This run has the "
+                    "settings of its launch; put those changes in them, or set them again"
+                )
             if is_probe(outcome):
                 self._averages.newcomer = True
             elif not outcome["ballot"]:
@@ -230,6 +240,8 @@ class Trainer(TrainingState):
 
     def _on_step(self) -> None:
         self.session.metrics.steps = self.schedule.steps
+        if (process := process_state.current) is not None and process.reports is not None:
+            process.reports.after_step()
         if self._same_data:
             self._same_data.count_step()
 
@@ -285,11 +297,31 @@ class Trainer(TrainingState):
     def _taking(self, work: _core.Work, out: Arrays) -> Iterator[None]:
         """In the block, the schedule and the script's tensors follow a finished operation."""
         steps = self._outer_steps
-        with steps.taking(work, self._mode, out):
+        with self.session.gate.changing(), steps.taking(work, self._mode, out):
             try:
                 yield
             finally:
                 self.checksums.follow(self._mode, self.schedule.version.id, steps.seals)
+                if self.schedule.amendment != self._amendment:
+                    self._follow_amendment()
+
+    def _follow_amendment(self) -> None:
+        amendment = amendment_of(self.schedule)
+        self._amendment, changes = amendment["id"], changes_in(amendment)
+        self.settings = overruled(self._own_settings, changes)
+        if changes:
+            log.log(
+                logging.INFO if self.rounds else logging.WARNING,
+                "this island takes the run's plan in place of its own settings: %s has set %s",
+                printable(amendment["by"]),
+                printable(" ".join(f"{name}={value}" for name, value in changes.items())),
+            )
+
+    def _heed_stop(self) -> None:
+        """Where the weights may be those of the last round."""
+        if (stop := self.schedule.stop_due) and stop != self._stop:
+            self._stop = stop
+            stopping.stand_still(self.session, stop, self.structure.gather)
 
     def poll(self, note: Json) -> Json:
         """Within a revision: a round that only carries notes."""
@@ -353,6 +385,8 @@ class Trainer(TrainingState):
         if self.joined:
             self.buffers.join()
             self.round_logger.summary(self.steps_in_all, self.ending.finished)
+        if self.session.stopped:
+            return
         if self.ending.total > self.steps_in_all and not self.ending.finished:
             self._attendance.review_early_stop(self.schedule.steps, self.ending.total)
         self.review_saves()

@@ -26,10 +26,10 @@ from zeroband_ext._training.attendance import Attendance
 from zeroband_ext._training.averages import Averages
 from zeroband_ext._training.changes import Bases
 from zeroband_ext._training.checksums import StateChecksums
-from zeroband_ext._training.coverage import Coverage
+from zeroband_ext._training.coverage import Coverage, size_of
 from zeroband_ext._training.layout import Slot
 from zeroband_ext._training.outer_steps import CHANGED_AFTER_FORK, OuterSteps
-from zeroband_ext._training.policy import policy_of, tunes_fragments
+from zeroband_ext._training.policy import policy_of
 from zeroband_ext._training.record import Entry
 from zeroband_ext._training.round_buffers import RoundBuffers
 from zeroband_ext._training.round_in_flight import RoundInFlight
@@ -52,9 +52,9 @@ class TrainingState(abc.ABC):
         schedule: Callable[[str, int, str], _core.Schedule],
     ) -> None:
         self.session = session
-        self.settings = settings
-        self._policy = policy_of(settings)
-        self.schedule = schedule(json.dumps(self._policy), session.id, session.name)
+        self.settings = settings  # With what `zeroband set` has changed.
+        self._own_settings = settings
+        self.schedule = schedule(json.dumps(policy_of(settings)), session.id, session.name)
         self.local_parameters: dict[Tensor, LocalParameter] = {}
         self.joined = self.resumed = False
         self.structure_serial = 0  # Rises whenever the structure or the shared tensors change.
@@ -68,6 +68,7 @@ class TrainingState(abc.ABC):
         self._slots: list[Slot] = []
         self._loaded = loads.Evidence()
         self._other_run = False  # The checkpoint was saved under another ZEROBAND_RUN.
+        self._was_amended = False  # The checkpoint's run had other settings than its islands.
         self._damaged = False  # It has no state of its own to offer.
         self._origin = 0  # The id of the state from which the offered one was made.
 
@@ -75,6 +76,15 @@ class TrainingState(abc.ABC):
     def model(self) -> Json:
         model: Json = self._merged["model"]
         return model
+
+    @property
+    def slots(self) -> list[Slot]:
+        """A new list whenever the model is laid out."""
+        return self._slots
+
+    @abc.abstractmethod
+    def shared_values(self, slot: Slot) -> Tensor:
+        """As all islands have them. For another thread, which has pinned the session's gate."""
 
     @abc.abstractmethod
     def _make_mode(self, offer: Json) -> _core.Mode:
@@ -116,14 +126,15 @@ class TrainingState(abc.ABC):
     ) -> None:
         """Makes an empty state. `start` gives the values that true replicas have in common."""
         settings, ranks = self.settings, self.session.ranks
+        policy = json.loads(self.schedule.policy)
         self._outer_steps.settle()
         self._merged = layout.agree(
             ranks,
             local_parameters,
             start,
-            self._policy.get("fragments", 1),
+            policy["fragments"],
             self.generation,
-            tunes_fragments(settings),
+            policy["tuned"] and not policy["given"]["fragments"],
         )
         self.local_parameters = {
             local_parameter.parameter: local_parameter for local_parameter in local_parameters
@@ -133,11 +144,12 @@ class TrainingState(abc.ABC):
         self._mode = self._make_mode(
             {
                 **self._merged,
-                "policy": self._policy,
-                "settings": listed(settings),
+                "policy": policy,
+                "settings": listed(self._own_settings),
                 "traits": fingerprints.traits(ranks, MOMENT, self._frozen, self._device),
                 "loaded": self._loaded.score,
                 "other_run": self._other_run,
+                "frozen_values": sum(map(size_of, self._frozen)),
             }
         )
         self._slots = layout.slots_of(self._merged, self._mode, local_parameters)
@@ -250,7 +262,7 @@ class TrainingState(abc.ABC):
             return {record.ANCHOR: (base(slot.local_parameter), slot.shard)}
 
         with_residual = self._has_residual
-        with signals.deferred():
+        with self.session.gate.changing(), signals.deferred():
             self._take_back_round()  # From a checkpoint, and of the old tensors.
             self._lay_out(structure, local_parameters, start)
             if self.joined:
@@ -262,6 +274,7 @@ class TrainingState(abc.ABC):
         resumed, saved, self._damaged = verdict.record, verdict.entries, bool(verdict.damage)
         restore = saved_state.restore_damaged if self._damaged else saved_state.restore
         restore(self.schedule, resumed)
+        self._was_amended = bool(record.flags_of(resumed) & record.AMENDED)
         self.resumed = resumed is not None or self._damaged
         self._attendance.in_checkpoint = self.schedule.version.islands if resumed else 0
         self._flight = None

@@ -4,8 +4,9 @@
 const COLOURS = ["#2f6fde", "#e0762b", "#1f9d74", "#b052c0", "#c9404d", "#8a7a1e", "#2a9db8", "#7b8494"];
 const WORKING = ["training", "in a round", "in a call"];
 const KEPT_SAMPLES = 3600;
+const SHOWN_ROUTES = 64;
 const SHARE_WINDOW_SECONDS = 30;
-const WIDTH = 540, LEFT = 76, RIGHT = WIDTH - 26, TOP = 8, AXIS = 22;
+const WIDTH = 540, HEIGHT = 170, LEFT = 76, RIGHT = WIDTH - 26, TOP = 8, AXIS = 22;
 
 let samples = [];
 const colours = new Map();
@@ -30,17 +31,24 @@ function svg(tag, attributes, ...children) {
 
 const fill = (id, children) => document.getElementById(id).replaceChildren(...children);
 const row = (...cells) => html("tr", ...cells.map((cell) => html("td", cell)));
+const short = (value) => Math.abs(value) >= 1e6 ? value.toExponential(2) : `${+value.toPrecision(4)}`;
+// In halves, so that the largest numbers do not overflow.
+const partOf = (value, low, high) => high > low ? (value / 2 - low / 2) / (high / 2 - low / 2) : 0.5;
+
+function swatchOf(name) {
+  const swatch = Object.assign(html("span"), { className: "swatch" });
+  swatch.style.background = colourOf(name);
+  return swatch;
+}
 
 function islandRow(island) {
-  const swatch = Object.assign(html("span"), { className: "swatch" });
-  swatch.style.background = colourOf(island.name);
   const share = island.seconds_running ? island.seconds_waiting / island.seconds_running : 0;
   const speed = island.link_bytes_per_second;
   return row(
-    html("strong", swatch, island.name), island.state, island.address || "dials out only",
+    html("strong", swatchOf(island.name), island.name), island.state, island.address || "dials out only",
     island.ranks, island.steps, island.pseudo_gradient_norm.toPrecision(3),
     speed ? `${(speed * 8 / 1e6).toFixed(0)} Mbit/s` : "-",
-    `${island.seconds_waiting.toFixed(0)} s (${(100 * share).toFixed(0)}%)`);
+    `${island.seconds_waiting.toFixed(island.seconds_waiting < 10 ? 1 : 0)} s (${(100 * share).toFixed(0)}%)`);
 }
 
 // For each island, its stretches of unbroken presence.
@@ -69,26 +77,61 @@ function plot(id, height, draw) {
   fill(id, [...clock, ...draw(x)]);
 }
 
+// Axes, and a line for each curve. `x` places a point's first number.
+function chart(curves, x, bottom, top) {
+  const y = (value) => TOP + (HEIGHT - TOP - AXIS) * (1 - partOf(value, bottom, top));
+  return [
+    ...[bottom, bottom / 2 + top / 2, top].flatMap((value) => [
+      svg("line", { x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) }),
+      svg("text", { x: LEFT - 8, y: y(value) + 4, "text-anchor": "end" }, short(value)),
+    ]),
+    ...curves.filter((curve) => curve.points.length).map(({ name, points, colour }) => svg("path", {
+      d: `M${points.map(([at, value]) => `${x(at)} ${y(value)}`).join("L")}h0`,
+      stroke: colour ?? colourOf(name),
+    }, svg("title", {}, name))),
+  ];
+}
+
 function lines(id, islands, valueAt, ceiling) {
-  const height = 170;
   const curves = [...islands].flatMap(([name, own]) => own.map((stay) => ({
     name,
     points: stay.map((point, i) => [point.time, valueAt(stay, i)]).filter(([, value]) => value !== null),
   })));
   const most = curves.flatMap((c) => c.points).reduce((top, [, value]) => Math.max(top, value), 0.001);
   const unit = 10 ** Math.floor(Math.log10(most));
-  const top = ceiling ?? Math.ceil(most / unit) * unit;
-  const y = (value) => TOP + (height - TOP - AXIS) * (1 - value / top);
-  plot(id, height, (x) => [
-    ...[0, top / 2, top].flatMap((value) => [
-      svg("line", { x1: LEFT, x2: RIGHT, y1: y(value), y2: y(value) }),
-      svg("text", { x: LEFT - 8, y: y(value) + 4, "text-anchor": "end" }, +value.toPrecision(3)),
-    ]),
-    ...curves.filter((curve) => curve.points.length).map(({ name, points }) => svg("path", {
-      d: "M" + points.map(([time, value]) => `${x(time)} ${y(value)}`).join("L"),
-      stroke: colourOf(name),
-    }, svg("title", {}, name))),
-  ]);
+  plot(id, HEIGHT, (x) => chart(curves, x, 0, ceiling ?? Math.ceil(most / unit) * unit));
+}
+
+function agreement() {
+  const points = samples.filter((each) => each.agreement !== null).map((each) => [each.time, each.agreement]);
+  const bottom = points.some(([, value]) => value < -0.05) ? -1 : 0;
+  plot("agreement", HEIGHT, (x) => chart([{ name: "agreement", points, colour: "#7b8494" }], x, bottom, 1));
+}
+
+// One reported number, by island, over the run's steps.
+function numberSection(name, history, islands) {
+  const curves = Object.entries(history).map(([island, points]) => ({ name: island, points }));
+  const all = curves.flatMap((curve) => curve.points);
+  const range = (axis) => [Math.min, Math.max].map((pick) => all.reduce((a, p) => pick(a, p[axis]), all[0][axis]));
+  const latest = islands.filter((island) => Object.hasOwn(island.reported, name)).map((island) => {
+    const value = island.reported[name];
+    return html("span", swatchOf(island.name), `${island.name} ${value === null ? "not finite" : short(value)}`);
+  });
+  const picture = svg("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": name });
+  if (all.length) {
+    const [first, last] = range(0);
+    const x = (step) => LEFT + (RIGHT - LEFT) * partOf(step, first, last);
+    picture.append(...chart(curves, x, ...range(1)), ...[first, (first + last) / 2, last].map(
+      (step) => svg("text", { x: x(step), y: HEIGHT - 4, "text-anchor": step === last ? "end" : "middle" }, `step ${Math.round(step)}`)));
+  }
+  return html("section", html("h2", name), Object.assign(html("p", ...latest), { className: "legend" }), picture);
+}
+
+function numbers({ history, islands }) {
+  const series = new Map(Object.entries(history));
+  const names = [...new Set([...series.keys(), ...islands.flatMap((each) => Object.keys(each.reported))])];
+  names.sort((a, b) => (b === "loss") - (a === "loss") || a.localeCompare(b));
+  fill("numbers", names.map((name) => numberSection(name, series.get(name) ?? {}, islands)));
 }
 
 function trainingShare(stay, i) {
@@ -118,16 +161,20 @@ function membership(islands) {
   }));
 }
 
-function show({ survey, error }) {
+function show({ survey, error, summary, routes }) {
   fill("title", [`Run ${survey.run}: round ${survey.round}, step ${survey.global_step}`]);
   const settings = Object.entries(survey.settings).map(([k, v]) => `${k.replace("ZEROBAND_", "")}=${v}`);
   fill("settings", [[`coordinated by ${survey.coordinator || "zeroband coordinator"}`, ...settings].join(" · ")]);
   const waits = [{ ...survey, name: "The run" }, ...survey.islands].filter((each) => each.waiting_for);
   const alerts = error ? [error] : waits.map((each) => `${each.name} waits for ${each.waiting_for}`);
   fill("alerts", alerts.map((text) => html("p", text)));
+  fill("summary", Object.entries(summary).map(([heading, line]) => html("tr", html("th", heading), html("td", line))));
+  fill("routes", routes.slice(0, SHOWN_ROUTES).map((line) => row(line)));
   fill("islands", survey.islands.map(islandRow));
   fill("events", survey.events.slice(-8).reverse().map((e) => row(`${e.seconds_ago.toFixed(0)} s ago`, e.text)));
+  numbers(survey);
   if (!samples.length) return;
+  agreement();
   const islands = stays();
   lines("round-time", islands, (stay, i) => stay[i].round_seconds || null);
   lines("training", islands, trainingShare, 100);

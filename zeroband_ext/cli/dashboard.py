@@ -1,8 +1,8 @@
-"""`zeroband dashboard`: a live page and Prometheus metrics, on loopback."""
+"""`zeroband dashboard`: a live page and Prometheus metrics. Nothing here can change a run."""
 
 import argparse
-import importlib.util
 import json
+import socket
 import threading
 import time
 import urllib.parse
@@ -12,14 +12,33 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-from zeroband_ext._session.network import LOOPBACK, is_loopback
+from zeroband_ext._config.values import Address
+from zeroband_ext._session.network import is_loopback
+from zeroband_ext.cli import metrics, routes, summary
 from zeroband_ext.cli.survey import Json, Surveyor
 
 POLL_SECONDS = 1
 KEPT_SAMPLES = 3600
+KEPT_SERIES = 256
+KEPT_POINTS = 512
 PLOTTED = ("state", "round_seconds", "seconds_waiting", "seconds_running")
 FILES = {"/": ("dashboard.html", "text/html"), "/dashboard.js": ("dashboard.js", "text/javascript")}
 POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'"
+
+
+def _continued(earlier: Json, latest: Json) -> Json:
+    """A new coordinator has only the numbers since it began."""
+    series = {(name, island): p for name, each in earlier.items() for island, p in each.items()}
+    for name, islands in latest.items():
+        for island, points in islands.items():
+            # When the coordinator thins a series out, its first point moves by under this much.
+            span = (points[-1][0] - points[0][0]) / len(points)
+            before = [p for p in series.pop((name, island), ()) if p[0] < points[0][0] - span]
+            series[name, island] = before[:: 1 + len(before) // KEPT_POINTS] + points
+    merged: Json = {}
+    for (name, island), points in list(series.items())[-KEPT_SERIES:]:
+        merged.setdefault(name, {})[island] = points
+    return merged
 
 
 class History:
@@ -38,13 +57,21 @@ class History:
         islands = [] if error else survey["islands"]
         figures = [{key: island[key] for key in ("name", *PLOTTED)} for island in islands]
         with self._lock:
+            survey = {**survey, "history": _continued(self._survey["history"], survey["history"])}
             self._survey, self._error = survey, error
-            self._samples.append({"time": time.time(), "islands": figures})
+            agreement = None if error else survey["agreement"]
+            self._samples.append({"time": time.time(), "islands": figures, "agreement": agreement})
 
     def since(self, moment: float) -> Json:
         with self._lock:
             samples = [sample for sample in self._samples if sample["time"] > moment]
-            return {"survey": self._survey, "error": self._error, "samples": samples}
+            survey, error = self._survey, self._error
+        used = (route for route in survey["routes"] if route["kind"] != "unused")
+        words = {
+            "summary": summary.lines(survey),
+            "routes": [*map(routes.describe_with_speed, used)],
+        }
+        return {"survey": survey, "error": error, "samples": samples, **words}
 
     def latest(self) -> Json | None:
         with self._lock:
@@ -61,14 +88,10 @@ def _respond(history: History, path: str) -> tuple[HTTPStatus, str, bytes]:
         return HTTPStatus.OK, "application/json", json.dumps(state).encode()
     if url.path != "/metrics":
         return HTTPStatus.NOT_FOUND, "text/plain", b"not found\n"
-    if importlib.util.find_spec("prometheus_client") is None:
-        return HTTPStatus.NOT_IMPLEMENTED, "text/plain", b"run: pip install prometheus_client\n"
-    from zeroband_ext.cli import metrics
-
     return HTTPStatus.OK, "text/plain; version=0.0.4", metrics.exposition(history.latest())
 
 
-def _handler_for(history: History) -> type[BaseHTTPRequestHandler]:
+def _handler_for(history: History, is_private: bool) -> type[BaseHTTPRequestHandler]:
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
@@ -76,7 +99,7 @@ def _handler_for(history: History) -> type[BaseHTTPRequestHandler]:
             try:
                 # A page from elsewhere could point its own name at this machine's loopback.
                 host = urllib.parse.urlsplit(f"//{self.headers.get('Host', '')}").hostname
-                if not is_loopback(host or ""):
+                if is_private and not is_loopback(host or ""):
                     raise ValueError("the dashboard answers only as localhost")
                 status, kind, body = _respond(history, self.path)
             except ValueError as error:
@@ -95,14 +118,33 @@ def _handler_for(history: History) -> type[BaseHTTPRequestHandler]:
     return Handler
 
 
+def _listen(host: str, port: int, history: History) -> ThreadingHTTPServer:
+    try:
+        family, *_, address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"--host is {host!r}, which is no address or name: {error}") from None
+
+    class Server(ThreadingHTTPServer):
+        address_family = family
+
+    ip = str(address[0])
+    try:
+        return Server((ip, port), _handler_for(history, is_private=is_loopback(ip)))
+    except (OSError, OverflowError) as error:
+        raise OSError(f"cannot listen on {host} (--host), port {port} (--port): {error}") from None
+
+
 def main(arguments: argparse.Namespace) -> int:
     history = History(Surveyor(arguments.address))
-    try:
-        server = ThreadingHTTPServer((LOOPBACK, arguments.port), _handler_for(history))
-    except (OSError, OverflowError) as error:
-        raise OSError(f"cannot listen on port {arguments.port} (--port): {error}") from None
+    server = _listen(arguments.host.strip().strip("[]"), arguments.port, history)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    print(f"http://{LOOPBACK}:{server.server_port}/ (Prometheus: /metrics)", flush=True)
+    address = Address(str(server.server_address[0]), server.server_port)
+    print(f"http://{address}/ (Prometheus: /metrics)", flush=True)
+    if not is_loopback(address.host):
+        print(
+            "whoever reaches that port can see the run, with no token; nobody can change it there",
+            flush=True,
+        )
     while True:
         history.poll()
         time.sleep(POLL_SECONDS)

@@ -18,7 +18,7 @@ def check() -> Iterator[Finding]:
     import torch
     import torch.distributed as dist
 
-    from zeroband_ext._torch import compat, layer
+    from zeroband_ext._torch import compat
 
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
     known = compat.TESTED[0] <= version <= compat.TESTED[1]
@@ -31,14 +31,7 @@ def check() -> Iterator[Finding]:
     if not entry_points or "zeroband" not in dist.Backend.backend_list:
         yield FAIL, "torch does not load the backend: run `pip install .` in the project's folder"
         return
-    try:
-        layer.group_module()
-        weights, anchor, momentum, update = torch.zeros(4, 1)
-        torch.ops.zeroband.outer_step_(weights, anchor, momentum, update + 1, 0.5, 0)
-    except (RuntimeError, ImportError, OSError) as error:
-        yield FAIL, str(error)
-        return
-    yield OK if weights.item() == -0.5 else FAIL, "the C++ layer for this torch is built, and ran"
+    yield _check_layer()
     gpus = torch.cuda.device_count() if dist.is_nccl_available() else 0
     yield OK, f"inside an island: {f'NCCL on {gpus} GPUs, and ' if gpus else ''}Gloo"
     yield _check_gloo()
@@ -48,6 +41,25 @@ def check() -> Iterator[Finding]:
         yield OK, "TCP may use BBR"
     except OSError:
         yield NOTE, NO_BBR
+
+
+def _check_layer() -> Finding:
+    import torch
+
+    from zeroband_ext._torch import layer
+
+    try:
+        layer.group_module()
+        weights, anchor, momentum, update = torch.zeros(4, 1)
+        torch.ops.zeroband.outer_step_(weights, anchor, momentum, update + 1, 0.5, 0)
+    except layer.NoCompilerError:
+        return NOTE, (
+            "there is no C++ compiler. Training and the commands need none; only global_group() "
+            "and torch.ops.zeroband.outer_step_ do: `apt install g++ python3-dev`"
+        )
+    except (RuntimeError, ImportError, OSError) as error:
+        return FAIL, str(error)
+    return OK if weights.item() == -0.5 else FAIL, "the C++ layer for this torch is built, and ran"
 
 
 def _check_names() -> Iterator[Finding]:

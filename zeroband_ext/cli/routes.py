@@ -21,11 +21,21 @@ def _between(first: Json, second: Json) -> Json:
         kind = "unreachable"
     else:
         kind = "relay" if relays else "proxy" if proxied else "direct"
+    speeds = [
+        speed for end, id_ in ends for speed in end["metrics"]["speeds"] if speed["island"] == id_
+    ]
+
+    def least(key: str) -> float:
+        """Of the two directions, if either has been measured."""
+        return float(min(filter(None, (speed[key] for speed in speeds)), default=0))
+
     return {
         "islands": [first["view"]["name"], second["view"]["name"]],
         "kind": kind,
         "relay": relays[0] if kind == "relay" else "",
         "proxied": proxied,
+        "bytes_per_second": least("bytes_per_second"),
+        "round_trip_seconds": least("round_trip"),
     }
 
 
@@ -47,3 +57,15 @@ def describe(route: Json) -> str:
         "unreachable": "no route, direct or through a relay",
     }.get(route["kind"], f"through {' and '.join(ways)}")
     return f"{' and '.join(route['islands'])}: {how}"
+
+
+def rate_text(bytes_per_second: float) -> str:
+    megabits = bytes_per_second * 8 / 1e6
+    return f"{megabits:.{0 if megabits >= 10 else 1}f} Mbit/s"
+
+
+def describe_with_speed(route: Json) -> str:
+    rate, round_trip = route["bytes_per_second"], route["round_trip_seconds"]
+    measured = [rate_text(rate)] if rate else []
+    measured += [f"{round_trip * 1e3:.0f} ms round trip"] if round_trip else []
+    return ", ".join([describe(route), *measured])

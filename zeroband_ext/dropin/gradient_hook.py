@@ -108,7 +108,7 @@ class GradientHook(Hook[GradientTrainer]):
         if hasattr(optimizer, "found_inf"):
             # GradScaler leaves these for a fused optimizer; the mean is unscaled and finite.
             optimizer.grad_scale = optimizer.found_inf = None  # type: ignore[attr-defined]
-        trainer.keep_final_model()
+        trainer.before_optimizer()
         self._undo.append(trainer.impose_rates(optimizer))
 
     @staticmethod

@@ -12,9 +12,11 @@ import torch.distributed as dist
 
 from zeroband_ext._config.settings import Settings
 from zeroband_ext._config.values import Address
+from zeroband_ext._export.server import ExportServer
 from zeroband_ext._session import network, process_state
 from zeroband_ext._session.ranks import Ranks
 from zeroband_ext._session.session import PROGRESS_FILE_VARIABLE, Session
+from zeroband_ext._training.reports import Reports
 from zeroband_ext.dropin import (
     checkpoint,
     data,
@@ -23,6 +25,7 @@ from zeroband_ext.dropin import (
     host_load,
     job,
     like_nccl,
+    losses,
     megatron_state,
     optimizer_state,
     steps,
@@ -79,6 +82,8 @@ def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
         settings, seed = _within_job(settings, cut, whole)
     ranks = Ranks(dist.PrefixStore("zeroband", store), rank, size, settings.round_timeout)
     process = process_state.ProcessState(Session(settings, ranks, seed, dist.DistBackendError))
+    process.reports = Reports(process.session.metrics, lambda: process.global_step)
+    process.stop_exports = ExportServer(process).stop
     process_state.current = process
     atexit.unregister(_end)
     atexit.register(_end)
@@ -90,6 +95,7 @@ def begin(settings: Settings, store: dist.Store, rank: int, size: int) -> None:
     weight_loads.install()
     data.install()
     guards.install()
+    losses.install()
     if like_nccl.has_nccl():
         host_dtensors.install()
 
