@@ -109,7 +109,7 @@ def test_an_island_of_the_first_release_is_refused_with_what_to_do(cluster):
     with socket.create_connection((host, int(port)), timeout=30) as connection:
         connection.sendall(RELEASED_PREAMBLE)
         # That release reads the version from the same place, and names it in its own error.
-        assert connection.makefile("rb").read() == b"ZBND\x06\x00\x00\x00"
+        assert connection.makefile("rb").read() == b"ZBND\x07\x00\x00\x00"
     a.await_log(f"WARNING: an island was refused: {UPGRADE}")
 
 

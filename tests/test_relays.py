@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import resource
 import signal
 import socket
@@ -170,7 +171,8 @@ def test_a_site_whose_only_way_out_is_an_http_proxy(site, network):
 
         expected = [("direct", []), ("proxy", ["c"]), ("relay", ["c"])]
         eventually(lambda: ways() == expected, "the routes to be known")
-        assert "a and c: through the HTTP proxy of c\n" in watcher.do(run_command, "status")
+        table = watcher.do(run_command, "status")
+        assert re.search(r"a and c: through the HTTP proxy of c(, \d|\n)", table)
         cause = r"the proxy at 10.77.0.4:3128 \(HTTPS_PROXY\): it answers 407 Proxy Authentication"
         with pytest.raises(RankError, match=cause) as error:
             refused.do(Script.status)
@@ -238,7 +240,7 @@ def test_only_holders_of_the_token_may_use_a_relay(cluster):
 
     def status(token):
         access = _core.Access([], token, False, http_proxy.NONE)
-        return json.loads(_core.request_status(f"via {relay}", "", access, 30))
+        return json.loads(_core.request_status(f"via {relay}", "{}", access, 30))
 
     assert status(TOKEN)["coordinator"] == "a"
     for token, cause in (("another", "another token"), ("", "needs a token")):
@@ -263,7 +265,7 @@ def test_a_relay_holds_no_data_and_a_bounded_number_of_connections(cluster):
             for purpose in (proxy.PARK, proxy.RELAY)
         )
         for end in (sink, source):
-            assert end.makefile("rb").read(9) == b"ZBND\x06\x00\x00\x00\x00"
+            assert end.makefile("rb").read(9) == b"ZBND\x07\x00\x00\x00\x00"
         data, sent = memoryview(random.Random(0).randbytes(64 << 20)), 0
         source.settimeout(0.3)
         with pytest.raises(TimeoutError):  # Nobody reads, so the sender is held back.

@@ -14,12 +14,12 @@ from selenium.webdriver.common.by import By
 
 import zeroband_ext
 from tests.support.cluster import RankError, command, eventually, finish, read_until, together
-from tests.support.commands import survey
+from tests.support.commands import DIRECT, survey
 from tests.support.script import Script
+from tests.support.sites import TOKEN, Sites, train
+from zeroband_ext.cli.main import main
 
-TOKEN = "correct horse battery staple"
 MARKUP = "<img src=x>[red]b"
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @pytest.fixture
@@ -102,6 +102,26 @@ def test_metrics_and_the_dashboards_guard(cluster, run):
         DIRECT.open(urllib.request.Request(f"{url}state", headers={"Host": "example.org"}))
 
 
+def test_beyond_loopback_the_dashboard_only_reads(cluster, network):
+    site = Sites(cluster, network)
+    train([site("a", 1), site("b", 2)])
+    server = site.process("dashboard", 2)
+    server.start(lambda _: main(["dashboard", "--host", "0.0.0.0"]))
+    server.await_log("nobody can change it there")
+
+    def visit(_, path, method="GET"):
+        try:
+            request = urllib.request.Request(f"http://10.77.0.2:29780{path}", method=method)
+            return DIRECT.open(request).read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code
+
+    visitor = site.process("visitor", 3)
+    assert 'zeroband_route_round_trip_seconds{island="a",peer="b"' in visitor.do(visit, "/metrics")
+    assert TOKEN not in visitor.do(visit, "/state") and "<svg" in visitor.do(visit, "/")
+    assert [visitor.do(visit, "/stop"), visitor.do(visit, "/", "POST")] == [404, 501]
+
+
 @pytest.fixture
 def browser(monkeypatch):
     monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
@@ -123,6 +143,15 @@ def test_the_dashboard_in_a_browser(cluster, run, browser):
     assert MARKUP in text_of("islands") and not browser.find_elements(By.TAG_NAME, "img")
     for plot in ("#round-time path", "#training path", "#membership rect"):
         eventually(lambda p=plot: len(browser.find_elements(By.CSS_SELECTOR, p)) >= 3, plot)
+    together(run, lambda script: zeroband_ext.report(loss=len(script.name), **{MARKUP: 1e308}))
+    together(run, lambda _: zeroband_ext.report(constructor=float("inf")))
+    eventually(lambda: len(browser.find_elements(By.CSS_SELECTOR, "#numbers path")) == 6, "plots")
+    eventually(lambda: "a not finite" in text_of("numbers"), "the last number")
+    assert text_of("numbers").startswith("loss") and f"{MARKUP} 17" in text_of("numbers")
+    assert "H 3, 1 fragment" in text_of("summary") and "410 of 410 values" in text_of("summary")
+    assert "a and c: direct" in text_of("routes") and not browser.find_elements(By.TAG_NAME, "img")
+    assert browser.find_elements(By.CSS_SELECTOR, "#agreement path")
+    assert not [each for each in browser.get_log("browser") if "favicon" not in each["message"]]
     run.pop().kill()
     together(run, Script.rounds)
     eventually(lambda: "round 3" in text_of("title"), "the page to follow")

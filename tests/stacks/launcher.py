@@ -38,10 +38,14 @@ def _run(environment, words, folder, steps, pace):
     importlib.import_module("tiny").STEPS = steps
     observer = Observer(folder, **pace)
     sys.argv = words
-    if words[0].endswith(".py"):
-        runpy.run_path(words[0], run_name="__main__")
-    else:
-        runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+    try:
+        if words[0].endswith(".py"):
+            runpy.run_path(words[0], run_name="__main__")
+        else:
+            runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+    except SystemExit as ended:  # As at `zeroband stop`.
+        if ended.code != 0:
+            raise
     observer.finish()
 
 

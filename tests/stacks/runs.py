@@ -17,7 +17,7 @@ class Run:
     def __init__(self, stack, launcher, folder, assets):
         self.stack, self._launcher, self._folder = stack, launcher, folder
         (folder / "assets").symlink_to(assets)
-        self._address = f"127.0.0.1:{free_port()}"
+        self.address = f"127.0.0.1:{free_port()}"
         self._jobs = []
         self.steps, self.sync_every = STEPS, SYNC_EVERY
 
@@ -25,7 +25,7 @@ class Run:
         """Returns once the island is admitted, so that indices go by the order of the calls."""
         settings = {
             "island": name,
-            "coordinator": self._address,
+            "coordinator": self.address,
             "sync_every": self.sync_every,
             "min_islands": min_islands,
             "total_steps": None if self.stack.saved else self.steps,
@@ -42,7 +42,7 @@ class Run:
         """From the coordinator. `zeroband status` does not show when a newcomer is ready."""
         try:
             answer = _core.request_status(
-                self._address, "", _core.Access([], "", False, _core.HttpProxy("", "", [])), 5
+                self.address, "{}", _core.Access([], "", False, _core.HttpProxy("", "", [])), 5
             )
         except _core.PeerError:
             return None

@@ -3,9 +3,12 @@
 import contextlib
 import json
 import time
+import urllib.request
 
 import zeroband_ext
 from tests.support.cluster import DEADLINE_SECONDS, finish
+
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def succeeds(cluster, *words, **settings):

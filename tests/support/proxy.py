@@ -8,7 +8,7 @@ import zlib
 
 from tests.support.cluster import free_port
 
-VERSION = 6
+VERSION = 7
 PREAMBLE = struct.Struct("<4sHBB")
 GREETING = struct.Struct("<IIIHHQQ")
 HEADER = struct.Struct("<II56s")

@@ -18,8 +18,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from zeroband_ext import _core
+from zeroband_ext._export import inert_pickle
 from zeroband_ext._model.local_parameters import is_dtensor, is_wrapper, local_of
-from zeroband_ext._torch import private
+from zeroband_ext._torch import compat, private
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 ZIP_MAGIC = b"PK\x03\x04"
@@ -84,6 +85,11 @@ def damage_in(file: Path) -> Iterator[None]:
     """Readers raise all kinds of error for a damaged file, and DCP's is not even an Exception."""
     try:
         yield
+    except inert_pickle.UnknownTensorError as error:
+        raise ValueError(
+            f"{file} has tensors of the class {error}, which cannot be read outside their job. "
+            "Save with torch.distributed.checkpoint, or export the live run"
+        ) from None
     except (Exception, dcp.CheckpointException) as error:
         failures = error.failures.values() if isinstance(error, dcp.CheckpointException) else ()
         inner = next((each for each, _ in failures), error)
@@ -99,19 +105,6 @@ def _check_zip(source: Path | IO[bytes]) -> None:
         was_computed = any(each.CRC for each in archive.infolist())
         if was_computed and (member := archive.testzip()):
             raise ValueError(f"its record {member} does not match its checksum")
-
-
-class _Unknown:
-    """Stands for any class or function in a pickle, so that none of the file's code runs."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def __new__(cls, *_: Any, **__: Any) -> "_Unknown":
-        return super().__new__(cls)
-
-    def __setstate__(self, _: Any) -> None:
-        pass
 
 
 def _tensors_in(value: Any, key: Key) -> Iterator[tuple[Key, Tensor]]:
@@ -136,6 +129,7 @@ Found = Iterator[tuple[Key, tuple[int, ...], torch.dtype, Part]]
 
 
 def _read_torch_save(file: Path) -> Found:
+    compat.require("file_exports")
     with damage_in(file), file.open("rb") as opened:
         is_zip = opened.read(len(ZIP_MAGIC)) == ZIP_MAGIC
     if not is_zip:
@@ -145,9 +139,7 @@ def _read_torch_save(file: Path) -> Found:
     with damage_in(file), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _check_zip(file)
-        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-        with torch.serialization.safe_globals([(_Unknown, name) for name in unknown]):
-            loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        loaded = torch.load(file, "cpu", inert_pickle, weights_only=False, mmap=True)
     for key, tensor in _tensors_in(loaded, ()):
         shape = tuple(tensor.shape)
         box = private.local_box(tensor) if is_dtensor(tensor) else ((0,) * len(shape), shape)

@@ -181,6 +181,13 @@ FEATURES = {
             Fields(f"{FSDP1}:FullyShardedDataParallel", "_fsdp_wrapped_module"),
         ],
     ),
+    "file_exports": Feature(
+        "export the model from a file of torch.save",
+        [
+            Name("torch._weights_only_unpickler:_get_allowed_globals", ""),
+            Name("torch._weights_only_unpickler:_get_user_allowed_globals", ""),
+        ],
+    ),
     "compiled_names": Feature(
         "name the parameters of a compiled module",
         [Fields("torch._dynamo.eval_frame:OptimizedModule", "_orig_mod")],

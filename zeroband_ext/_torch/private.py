@@ -140,6 +140,12 @@ def staged_copies(stager: Any) -> Any:
     return stager._cached_storage_mapping
 
 
+def safe_globals() -> dict[str, Any]:
+    """By their dotted names, the classes and functions that `weights_only` lets a pickle use."""
+    unpickler = torch._weights_only_unpickler
+    return {**unpickler._get_allowed_globals(), **unpickler._get_user_allowed_globals()}
+
+
 # Process groups.
 
 

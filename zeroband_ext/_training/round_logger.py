@@ -56,8 +56,8 @@ class RoundLogger:
         log.info("sharing %s of the model's %s values", f"{values:,}", f"{values + other_values:,}")
         if bare := sum(each["name"].startswith(BARE_MARK) for each in shared):
             log.warning(
-                "no module has %s, which islands therefore match by position; the order must be "
-                "the same everywhere",
+                "the run shares %s outside any module, so islands match them by position; their "
+                "order must be the same everywhere",
                 counted(bare, "parameter"),
             )
         if any(each.dtype == torch.float64 for each in tensors):

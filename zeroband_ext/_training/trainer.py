@@ -66,7 +66,7 @@ class Trainer(TrainingState):
         self._adaptable = True
         self._rounds_sent = 0
         self._terminated = False
-        self._in_rounds = False
+        self._in_rounds = self._has_arrived = False
         self._amendment = self._stop = 0  # The latest of each that it has acted on.
 
     @abc.abstractmethod
@@ -141,6 +141,7 @@ class Trainer(TrainingState):
         with self._taking(work, out := self._room_for(work)):
             self._take_state(schedule.on_join(work, keeps_steps), work, outcome, out)
             damaged, self._damaged = self._damaged, False
+        self._has_arrived = True
         if damaged:
             log.warning(
                 "this island has taken the run's sound state, at round %d%s",
@@ -311,7 +312,7 @@ class Trainer(TrainingState):
         self.settings = overruled(self._own_settings, changes)
         if changes:
             log.log(
-                logging.INFO if self.rounds else logging.WARNING,
+                logging.INFO if self._has_arrived else logging.WARNING,
                 "this island takes the run's plan in place of its own settings: %s has set %s",
                 printable(amendment["by"]),
                 printable(" ".join(f"{name}={value}" for name, value in changes.items())),

@@ -20,7 +20,7 @@ def _recipe(source, **degrees):
     model.lm_head.out_features = config.loss.loss_fn.global_vocab_size = tiny.VOCABULARY
     config.loss.num_chunks = 1
     config.training.mixed_precision_param = "float32"  # Many CPUs are slow at bfloat16.
-    config.metrics.log_freq = tiny.STEPS
+    config.metrics.log_freq = tiny.SAVE_EVERY
     config.hf_assets_path = tiny.ASSETS
     config.dataloader.dataset = ConcatThenSplitPackingConfig(
         dataset=SingleDatasetConfig(source=source, processor=TextProcessor.Config())
