@@ -67,7 +67,7 @@ def test_an_owner_is_sent_only_so_much_while_an_island_is_slow(cluster):
 
     def received():
         access = _core.Access([], "", False, http_proxy.NONE)
-        status = json.loads(_core.request_status(cluster.address, "", access, 30))
+        status = json.loads(_core.request_status(cluster.address, "{}", access, 30))
         [owner] = [each for each in status["islands"] if each["view"]["name"] == "b"]
         return owner["metrics"]["bytes_received"]
 

@@ -9,11 +9,12 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
 
 import zeroband_ext
 from tests.support import layouts, reference, sites, toy
 from tests.support.cluster import eventually, finish, read_until, together
-from tests.support.commands import events, fails, succeeds, survey, training
+from tests.support.commands import events, fails, succeeds, survey, train_until_stopped, training
 from tests.support.script import Script
 
 
@@ -73,7 +74,16 @@ def checkpointed(model):
     return layouts.compiled(model)
 
 
+def fsdp1_tp(model):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("shard", "tp"))
+    plan = {"up": layouts.ColwiseParallel(), "down": layouts.RowwiseParallel()}
+    layouts.parallelize_module(model.second, mesh["tp"], plan)
+    wrapped, _ = layouts.fsdp1(model, device_mesh=mesh["shard"], use_orig_params=True)
+    return wrapped, (torch.distributed.get_rank() // 2, 2)
+
+
 LAYOUTS = {
+    "fsdp1_tp": pytest.param(fsdp1_tp, 4, torch.float32, marks=pytest.mark.heavy),
     "ddp": (layouts.ddp, 2, torch.bfloat16),
     "fsdp2": (layouts.fsdp2, 3, torch.float32),
     "compiled": pytest.param(checkpointed, 1, torch.float32, marks=pytest.mark.launching),
@@ -138,14 +148,20 @@ def test_a_models_own_state_dict_is_followed(cluster, out):
     assert "WARNING: _extra_state is no tensor" in output
 
 
-def test_tensors_that_only_the_script_can_put_together_are_refused(cluster, out):
+def test_tensors_that_only_the_script_can_put_together_keep_their_ranks(cluster, out):
     def train(script):
         script.build(seed=script.rank)
         script.train(3)
 
-    cluster.islands("a", 2)[0].do(train)
+    [island] = cluster.islands("a", 2)
+    island.do(train)
     assert "only the script knows" in fails(cluster, "export", "--out", out)
     assert not os.listdir(out.parent)
+    island.start(train_until_stopped)
+    assert "The file has them as NAME@rankN" in succeeds(cluster, "stop", "--out", out)
+    ranks = island.start(lambda script: script.model.state_dict()).of_each_rank()
+    expected = {f"{k}@rank{rank}": v for rank, own in enumerate(ranks) for k, v in own.items()}
+    toy.assert_identical(load_file(out), expected)
 
 
 MOVING = {

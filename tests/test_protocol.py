@@ -65,7 +65,7 @@ def test_a_run_of_mixed_versions_commits(cluster):
         check(islands, ["ab"] * 2)
         status = json.loads(
             _core.request_status(
-                between.address, "", _core.Access([], "", False, _core.HttpProxy("", "", [])), 30
+                between.address, "{}", _core.Access([], "", False, _core.HttpProxy("", "", [])), 30
             )
         )
     assert status["protocol"] == VERSION

@@ -60,6 +60,10 @@ size_t plain_progress(ssize_t result) {
 Security::Security(const std::string& token, bool insecure, uint64_t records_per_key)
     : insecure_(insecure), records_per_key_(records_per_key) {
   if (token.empty()) return;
+#ifdef ZEROBAND_BUNDLED_OPENSSL
+  // A wheel's copy would look for its settings in a folder of the machine that built it.
+  OPENSSL_init_ssl(OPENSSL_INIT_NO_LOAD_CONFIG, nullptr);
+#endif
   context_.reset(SSL_CTX_new(TLS_method()), SSL_CTX_free);
   SSL_CTX* context = context_.get();
   if (context == nullptr ||

@@ -19,7 +19,7 @@ CHECKPOINTS = {
     "titan": "checkpoint/step-*",
     "trainer": "checkpoint-*",
     "deepspeed": "global_step*",
-    "megatron": "model.pt",
+    "megatron": "../a",
     "accelerate": "[0-9]*",
     "lightning": "last.ckpt",
     "composer": "ep*",
@@ -49,11 +49,12 @@ def test_the_loss_shows_the_model_exports_and_the_run_stops(run, tmp_path):
 
     assert "WARNING" not in zeroband("export", run.address, "--out", live)
     checkpoint = max(jobs[0].out.glob(CHECKPOINTS[stack.family]))
-    if stack.family in ("deepspeed", "megatron"):
-        print(
-            finish(command("export", checkpoint, "--out", saved)),
-            finish(command("export", jobs[0].out, "--out", saved)),
+    if stack.name == "deepspeed_zero3":
+        assert "lacks the model's state dict" in zeroband(
+            "export", checkpoint, "--out", saved, status=1
         )
+    elif not stack.resumes_exactly:  # It saves the wrong parts of the optimizer's state.
+        assert "lacks the outer state" in zeroband("export", checkpoint, "--out", saved, status=1)
     else:
         assert "WARNING" not in zeroband("export", checkpoint, "--out", saved)
         # An adapter's file has only the adapter's tensors, without its name.

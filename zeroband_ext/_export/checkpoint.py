@@ -4,10 +4,11 @@ Between rounds a checkpoint's weights are one island's own. The shared ones are 
 in the optimizer's state.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from zeroband_ext._export import matching, outer_state, saved_files
+from zeroband_ext._export import matching, outer_state, partitions, saved_files
 from zeroband_ext._export.matching import Matcher, StateDict
 from zeroband_ext._export.model_file import Destination, Exported, Spec
 from zeroband_ext._export.outer_state import Entry
@@ -28,6 +29,11 @@ def _is_just_after_a_round(saved: record.Record) -> bool:
 
 
 def _no_model(source: Path, tensors: Mapping[Key, Saved]) -> ValueError:
+    if any(key[1:2] == (saved_files.SHAPES,) for key in tensors):
+        return ValueError(
+            f"{source} lacks the model's state dict, which ZeRO-3 does not save; export the "
+            "live run"
+        )
     keys = sorted({key[1] if len(key) > 1 else key[0] for key in tensors})
     held = (
         f"it has tensors only under {', '.join(keys[:LISTED_KEYS])}"
@@ -58,17 +64,17 @@ def _cover(
 
 
 def _is_flat(entry: Entry, state_dicts: Mapping[Key, StateDict]) -> bool:
-    """It stands for several parameters or for parts of them, as in DeepSpeed and Megatron."""
+    """It stands for several parameters or for a part of one, as a flat master does."""
     if entry.is_named or entry.anchor is None or len(entry.anchor.shape) != 1:
         return False
-    shapes = (saved.shape for each in state_dicts.values() for saved in each.values())
-    return entry.anchor.shape not in shapes
+    sizes = (math.prod(saved.shape) for each in state_dicts.values() for saved in each.values())
+    return entry.anchor.shape[0] not in sizes
 
 
 def _shared_model(
     entries: Sequence[Entry], saved: record.Record, state_dicts: Mapping[Key, StateDict]
-) -> tuple[list[Key], dict[Saved, Saved]]:
-    """The state dicts that make up the model, and the anchors that replace their weights."""
+) -> tuple[list[Key], dict[Saved, Saved], list[str]]:
+    """The state dicts that make up the model, the anchors that replace weights, and warnings."""
     has_anchors = record.MODES[saved.mode] == "diloco"
     remedy = "Export a checkpoint that was saved after sync() or at the run's end, or the live run"
     if any(_is_flat(each, state_dicts) for each in entries):
@@ -77,7 +83,7 @@ def _shared_model(
                 "it was saved between two rounds, so its weights are one island's own, and it has "
                 f"the shared ones only as flat partitions, without their names. {remedy}"
             )
-        return list(state_dicts)[:1], {}
+        return list(state_dicts)[:1], {}, []
     chosen, left = _cover(entries, state_dicts)
     if left:
         raise ValueError(
@@ -85,13 +91,17 @@ def _shared_model(
             "of another step than the optimizer's state"
         )
     if not has_anchors:
-        return list(chosen), {}
-    if not outer_state.check(entries, saved) and not _is_just_after_a_round(saved):
-        raise ValueError(f"it lacks the outer state of some of the trained parameters. {remedy}")
+        return list(chosen), {}, []
     anchors: dict[Saved, Saved] = {}
     for key, own in chosen.items():
         anchors |= Matcher(state_dicts[key]).anchors(own)
-    return list(chosen), anchors
+    shapes = {anchor: weights.shape for weights, anchor in anchors.items()}
+    if outer_state.check(entries, saved, shapes):
+        return list(chosen), anchors, []
+    lack = "it lacks the outer state of some of the trained parameters"
+    if not _is_just_after_a_round(saved):
+        raise ValueError(f"{lack}. {remedy}")
+    return list(chosen), {}, [f"{lack}, so its state dict may lack those parameters too"]
 
 
 def export(source: Path, destination: Destination) -> Exported:
@@ -105,7 +115,8 @@ def export(source: Path, destination: Destination) -> Exported:
     anchors: dict[Saved, Saved] = {}
     keys, notes = list(state_dicts)[:1], [NO_OUTER_STATE]
     if saved is not None:
-        (keys, anchors), notes = _shared_model(entries, saved, state_dicts), []
+        entries = partitions.by_parameter(entries, tensors)
+        keys, anchors, notes = _shared_model(entries, saved, state_dicts)
     model = state_dicts[keys[0]]
     if len(keys) > 1:
         model = {f"{k[-1]}.{name}": each for k in keys for name, each in state_dicts[k].items()}
@@ -115,7 +126,7 @@ def export(source: Path, destination: Destination) -> Exported:
     }
     with destination.writing(specs) as file:
         for name, own in model.items():
-            values = anchors.get(own, own).load().to(own.dtype).contiguous()
+            values = anchors.get(own, own).load().to(own.dtype).reshape(own.shape).contiguous()
             file.fill([name], [0] * values.ndim, values.shape, iter([bytes_of(values)]))
     origin = f"round {saved.round}, step {saved.step}, from " if saved else "from "
     return Exported(len(specs), file.nbytes, origin + str(source), notes)

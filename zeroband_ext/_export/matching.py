@@ -45,7 +45,11 @@ def state_dicts_in(tensors: Mapping[Key, Saved]) -> dict[Key, StateDict]:
         of_optimizer = key[-2:-1] == ("state",) and key[-1] not in USUAL_KEYS
         of_optimizer |= any(record.PREFIX in name for name in names)
         of_optimizer |= all(name.startswith(("state.", "param_groups.")) for name in names)
-        has_weights = any(each.dtype.is_floating_point and each.shape for each in held)
+        # ZeRO-3 saves an empty tensor in each parameter's place.
+        sizes = [
+            math.prod(each.shape) for each in held if each.dtype.is_floating_point and each.shape
+        ]
+        has_weights = 2 * sizes.count(0) < len(sizes)
         return has_weights and not of_optimizer and not all(map(str.isdecimal, names))
 
     def merit(key: Key) -> tuple[bool, int]:
@@ -80,12 +84,21 @@ class Matcher:
     def __init__(self, state_dict: StateDict) -> None:
         self._named = state_dict
         self._by_shape: dict[tuple[int, ...], list[Saved]] = defaultdict(list)
+        self._by_size: dict[int, list[Saved]] = defaultdict(list)
         for saved in state_dict.values():
             if saved.dtype.is_floating_point:
                 self._by_shape[saved.shape].append(saved)
+                self._by_size[math.prod(saved.shape)].append(saved)
+
+    def _alike(self, anchor: Saved | None) -> list[Saved]:
+        if anchor is None:
+            return list(self._named.values())
+        # Megatron-Core keeps each parameter's state flattened.
+        is_flat = len(anchor.shape) == 1
+        return self._by_size[anchor.shape[0]] if is_flat else self._by_shape[anchor.shape]
 
     def candidates(self, entry: Entry) -> list[Saved]:
-        alike = self._by_shape[entry.anchor.shape] if entry.anchor else list(self._named.values())
+        alike = self._alike(entry.anchor)
         label = models.join(entry.label)
         named = self._named.get(label) or self._named.get(label.removeprefix("module."))
         if entry.is_named and named in alike and (entry.anchor or not entry.seal):

@@ -54,9 +54,10 @@ def find(tensors: Mapping[Key, Saved]) -> tuple[list[Entry], record.Record | Non
     for key, arrays in found.items():
         if record.HEADER not in arrays:
             raise _damage(f"{key[-1]} lacks its {record.HEADER}")
-        entry = Entry(key[-1], arrays.pop(record.HEADER).load(), arrays)
+        headers = arrays.pop(record.HEADER).load_parts()  # Each rank's file may have one.
+        entry = Entry(key[-1], headers[0], arrays)
         try:
-            decoded = record.decode(entry.header)
+            decoded, *others = map(record.decode, headers)
         except record.DamageError as error:
             raise _damage(str(error)) from None
         except record.StaleError as error:
@@ -66,7 +67,7 @@ def find(tensors: Mapping[Key, Saved]) -> tuple[list[Entry], record.Record | Non
         if record.MODES[decoded.mode] == "diloco" and {record.ANCHOR, record.MOMENTUM} - {*arrays}:
             raise _damage(f"the anchor or momentum of {entry} is missing")
         entries.append(entry)
-        records.add(decoded)
+        records.update([decoded, *filter(None, others)])
     if len(records) > 1:
         raise ValueError("it holds the states of several steps or islands; name one checkpoint")
     return entries, next(iter(records), None)
@@ -87,13 +88,20 @@ def _checksum(entry: Entry, saved: record.Record) -> int:
     return checksum
 
 
-def check(entries: Sequence[Entry], saved: record.Record) -> bool:
-    """False if the entries are known to be of only some of the parameters that the run trains."""
-    sums = [(e.anchor.shape or (1,), _checksum(e, saved)) for e in entries if e.anchor is not None]
-    total, shapes, _ = record.checksums_in(entries[0].header)
+def check(
+    entries: Sequence[Entry], saved: record.Record, shapes: Mapping[Saved, tuple[int, ...]]
+) -> bool:
+    """False if the entries are known to be of only some of the parameters that the run trains.
+
+    `shapes` has that of each anchor's parameter.
+    """
+    sums = [
+        (shapes[e.anchor] or (1,), _checksum(e, saved)) for e in entries if e.anchor is not None
+    ]
+    total, fingerprint, _ = record.checksums_in(entries[0].header)
     for counted in (sums, set(sums)):  # A tied parameter may be there under each of its names.
-        if fingerprint_of([shape for shape, _ in counted]) == shapes:
+        if fingerprint_of([shape for shape, _ in counted]) == fingerprint:
             if total not in (0, sum(checksum for _, checksum in counted) % MODULUS):
                 raise _damage("the anchor and momentum do not match their checksum")
             return True
-    return not shapes  # Formats 1 and 2 do not say.
+    return not fingerprint  # Formats 1 and 2 do not say.

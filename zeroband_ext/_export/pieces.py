@@ -3,6 +3,7 @@
 All of this runs on the export's thread, beside the script. It calls no collective.
 """
 
+import dataclasses
 import functools
 import math
 from collections import OrderedDict, defaultdict
@@ -27,7 +28,8 @@ from zeroband_ext._model.local_parameters import (
 from zeroband_ext._stacks import deepspeed
 from zeroband_ext._torch import private
 from zeroband_ext._training import staging
-from zeroband_ext._training.structure import Root
+from zeroband_ext._training.layout import PAIRED_SUFFIX
+from zeroband_ext._training.structure import BARE_MARK, Root
 from zeroband_ext._training.trainer import Trainer
 
 
@@ -73,12 +75,19 @@ class Inventory:
         self._trainer, self._is_still = trainer, is_still
         self._slots, self._structure = trainer.slots, trainer.structure
         self.notes: list[str] = []
-        self._refuse_what_has_no_state_dict()
+        self._places = {n: p for r in self._structure.roots for n, p in r.names.places.items()}
         self._names: dict[str, list[str]] = defaultdict(list)
         self._others: dict[str, Tensor] = {}  # Buffers, and whatever else a state dict has.
         roots = [root for root in self._structure.roots if not root.suspected]
         for root in roots:
             self._read_names(root)
+        if self._is_rank_by_rank():
+            self._name_by_rank()
+        if trainer.inspection.hidden:
+            self._cannot_be_whole(
+                "the run shares tensors outside the model, which only the script copies into it",
+                f"as {BARE_MARK}0, {BARE_MARK}1 and so on",
+            )
         self._scalars = {h.name for p, h in self._structure.parameters.items() if _is_scalar(p)}
         self._scalars |= {h.name for r in roots for p, h in _bare(r).items() if _is_scalar(p)}
         self.pieces = [*self._trained(), *self._frozen(roots), *self._rest()]
@@ -89,19 +98,37 @@ class Inventory:
         trainer = self._trainer
         return trainer.slots is self._slots and trainer.structure is self._structure
 
-    def _refuse_what_has_no_state_dict(self) -> None:
-        if any(each["paired"] for each in self._trainer.model["parameters"]):
-            label = next(each.label for each in self._slots if each.label != each.shard.name)
-            raise ExportError(
-                f"the island's ranks each have a tensor of one name, such as {label}, outside DDP, "
-                "FSDP and TP, so only the script knows how they make up a model",
-                lasting=True,
-            )
-        if self._trainer.inspection.hidden:
-            raise ExportError(
-                "the run shares tensors outside the model, which only the script copies into it",
-                lasting=True,
-            )
+    def _is_rank_by_rank(self) -> bool:
+        """The ranks have tensors of one name that may be replicas, shards or different stages."""
+        paired = any(each["paired"] for each in self._trainer.model["parameters"])
+        return paired and not self._places
+
+    def _cannot_be_whole(self, problem: str, instead: str) -> None:
+        """A stop takes what there is, or such a run could never be stopped."""
+        if self._is_still is None:
+            raise ExportError(f"{problem}. `zeroband stop` writes them, {instead}", lasting=True)
+        self.notes.append(f"{problem}. The file has them {instead}")
+
+    def _name_by_rank(self) -> None:
+        self._cannot_be_whole(
+            "the island's ranks have tensors of one name outside DDP, FSDP and TP, so only the "
+            "script knows how they make up a model",
+            f"as NAME{PAIRED_SUFFIX}N",
+        )
+        own = f"{PAIRED_SUFFIX}{self._trainer.session.ranks.rank}"
+        # A tensor that is sharded within a group of ranks has the name of that group.
+        suffixes = {s.shard.name: s.label.removeprefix(s.shard.name) for s in self._slots}
+        for tensor, frozen in self._structure.local_parameters.items():
+            if frozen.name not in suffixes and tensor not in self._trainer.local_parameters:
+                suffixes[frozen.name] = (
+                    f"{PAIRED_SUFFIX}{frozen.partners[0]}" if frozen.partners else own
+                )
+        self._names = {
+            name: [each + suffixes[name] for each in names]
+            for name, names in self._names.items()
+            if name in suffixes
+        }
+        self._others = {name + own: tensor for name, tensor in self._others.items()}
 
     def _read_names(self, root: Root) -> None:
         module = root.module() if root.module else None
@@ -157,6 +184,9 @@ class Inventory:
     ) -> Iterator[Piece]:
         if names := self._names.get(shard.name):
             is_scalar = shard.name in self._scalars
+            if place := self._places.get(shard.name):
+                offset = tuple(a + b for a, b in zip(shard.offset, place[1], strict=True))
+                shard = dataclasses.replace(shard, shape=place[0], offset=offset)
             yield Piece(names, dtype, shard, is_scalar, read, self._is_still or is_steady)
 
     def _trained(self) -> Iterator[Piece]:

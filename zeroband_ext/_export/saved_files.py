@@ -26,6 +26,8 @@ SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 ZIP_MAGIC = b"PK\x03\x04"
 DCP_MARKS = (".metadata", ".zeroband-claim")
 DEEPEST = 32
+# Under this key DeepSpeed lists the parameters of each group. They are listed as empty tensors.
+SHAPES = "param_shapes"
 
 # A file's name without its numbers, and then the keys that lead to a tensor in it.
 Key = tuple[str, ...]
@@ -47,11 +49,13 @@ class Saved:
     dtype: torch.dtype
     parts: list[Part] = field(default_factory=list)
 
+    def load_parts(self) -> list[Tensor]:
+        return [_load(part) for part in self.parts]
+
     def load(self) -> Tensor:
         boxes: dict[tuple[Any, ...], tuple[Part, Tensor]] = {}
         for part in self.parts:
-            with damage_in(part.file):
-                values = part.load()
+            values = _load(part)
             first, seen = boxes.setdefault((part.offset, part.size), (part, values))
             if seen is not values and not torch.equal(_bits(seen), _bits(values)):
                 raise ValueError(
@@ -74,6 +78,11 @@ class Saved:
     @property
     def name(self) -> str:
         return ".".join(self.key[1:])
+
+
+def _load(part: Part) -> Tensor:
+    with damage_in(part.file):
+        return part.load()
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -110,6 +119,8 @@ def _check_zip(source: Path | IO[bytes]) -> None:
 def _tensors_in(value: Any, key: Key) -> Iterator[tuple[Key, Tensor]]:
     if isinstance(value, Tensor):
         yield key, value
+    elif isinstance(value, torch.Size) and key[:1] == (SHAPES,):
+        yield key, torch.empty(value, dtype=torch.bool, device="meta")
     elif isinstance(value, Mapping | list | tuple) and len(key) < DEEPEST:
         for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _tensors_in(inner, (*key, str(name)))

@@ -24,6 +24,8 @@ class StateNames(NamedTuple):
     # By a parameter's name in the run. One that is tied has several.
     parameters: dict[str, list[str]]
     buffers: dict[str, tuple["weakref.ref[nn.Module]", str]]
+    # FSDP1 takes a rank's part of a DTensor for a whole tensor. The true shape, and its offset.
+    places: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -46,7 +48,7 @@ def _every_path(
 
 
 def find(root: nn.Module, prefix: str, known: Mapping[Tensor, LocalParameter]) -> StateNames:
-    names = StateNames(defaultdict(list), {})
+    names = StateNames(defaultdict(list), {}, {})
     run_paths = {id(module): path for path, module in models.walk(root, prefix, set())}
     for path, module in _every_path(unwrapped(root), prefix, frozenset()):
         if fsdp.is_fsdp1_unit(module):
@@ -54,6 +56,8 @@ def find(root: nn.Module, prefix: str, known: Mapping[Tensor, LocalParameter]) -
             for name, first in (*own, *fsdp.tied_names(module)):
                 in_run = models.join(run_paths[id(module)], first)
                 names.parameters[in_run].append(models.join(path, name))
+            for name, place in fsdp.tensor_parallel_places(module).items():
+                names.places[models.join(run_paths[id(module)], name)] = place
         for key, parameter in private.own_parameters(module).items():
             found = known.get(parameter)
             if found is not None and not isinstance(found, FlatLocalParameter):

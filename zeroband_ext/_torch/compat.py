@@ -172,7 +172,11 @@ FEATURES = {
                 "torch.distributed.fsdp._flat_param",
                 "flat_param, _fqns, _shapes, _params, _shard_param_infos, _local_shard, "
                 "in_shard, offset_in_shard, numel_in_shard, intra_param_start_idx, "
-                "_shared_param_infos, prim_module_name, prim_param_name",
+                "_shared_param_infos, prim_module_name, prim_param_name, _param_extensions",
+            ),
+            Name(
+                "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
+                "global_shape, mesh, placements",
             ),
             Fields(
                 "torch.distributed.fsdp._flat_param:FlatParamHandle",

@@ -79,3 +79,16 @@ def tied_names(unit: Any) -> list[tuple[str, str]]:
         (f"{each.module_name}.{each.param_name}", f"{each.prim_module_name}.{each.prim_param_name}")
         for each in unit._handle.flat_param._shared_param_infos
     ]
+
+
+def tensor_parallel_places(unit: Any) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Of the originals that are this rank's parts of DTensors: the whole shape, and the offset."""
+    flat, places = unit._handle.flat_param, {}
+    for name, spec in zip(flat._fqns, flat._param_extensions, strict=True):
+        if hasattr(spec, "placements"):
+            utilities = sys.modules["torch.distributed.tensor._utils"]
+            box = utilities.compute_local_shape_and_global_offset(
+                spec.shape, spec.mesh, spec.placements
+            )
+            places[name] = tuple(spec.shape), tuple(box[1])
+    return places

@@ -43,7 +43,9 @@ class Root:
     module_ids: set[int] = field(default_factory=set)
     listed: list[Tensor] = field(default_factory=list)  # To notice a change by.
     buffer_count: int = 0
-    names: state_names.StateNames = field(default_factory=lambda: state_names.StateNames({}, {}))
+    names: state_names.StateNames = field(
+        default_factory=lambda: state_names.StateNames({}, {}, {})
+    )
     # No optimizer is known to train it, but tensors outside any module may be its masters.
     suspected: bool = False
 
