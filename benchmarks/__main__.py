@@ -20,6 +20,7 @@ BENCHMARKS = {
     "relay": "detours:measure_relay",
     "resets": "detours:measure_resets",
     "training": "training:measure",
+    "export": "export:measure",
     "memory": "memory:measure",
     "replicas": "replicas:measure",
     "overlap": "overlap:measure",

@@ -4,10 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
+
+from tests.support.installs import new_environment
 
 pytestmark = pytest.mark.slow
 
@@ -42,13 +43,7 @@ def clone(tmp_path):
 
 @pytest.fixture
 def python(tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    packages = next(tmp_path.glob("venv/lib/*/site-packages"))
-    left_out = ("zeroband", "boost", "pybind11", "pip", "setuptools", "_distutils", "distutils")
-    for each in Path(sysconfig.get_paths()["purelib"]).iterdir():
-        if not any(word in each.name for word in left_out) and not (packages / each.name).exists():
-            (packages / each.name).symlink_to(each)
-    return tmp_path / "venv/bin/python"
+    return new_environment(tmp_path / "venv")
 
 
 @pytest.mark.parametrize("way", ["folder", "no isolation", "sdist", "wheel", "git"])
