@@ -36,11 +36,8 @@ def _train(index: int, address: str, folder: Path) -> list[float]:
     gradient = torch.randn(WIDTH, WIDTH)
     for parameter in model.parameters():
         parameter.grad = gradient
-    optimizer, ends, began = torch.optim.SGD(model.parameters(), lr=1e-5), [], [0.0]
-    optimizer.register_step_pre_hook(lambda *_: began.append(time.monotonic()))
-    optimizer.register_step_post_hook(
-        lambda *_: time.sleep(max(0, began.pop() + STEP_SECONDS - time.monotonic()))
-    )
+    optimizer, ends = torch.optim.SGD(model.parameters(), lr=1e-5), []
+    harness.fill_steps(optimizer, STEP_SECONDS)
     while not (folder / "over").exists():
         optimizer.step()
         ends.append(time.monotonic())

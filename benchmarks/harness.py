@@ -11,7 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks import wan
 
@@ -62,6 +64,29 @@ def on_each(
     finally:
         for pool in pools:
             pool.shutdown(wait=False)
+
+
+def sleep_until(moment: float) -> None:
+    time.sleep(max(0, moment - time.monotonic()))
+
+
+def before_rounds(task: Callable[[], None]) -> None:
+    """Runs it after each optimizer step, ahead of zeroband. Call this after `join`.
+
+    An optimizer's own hook would come after the round, whose cost would then hide in a sleep there.
+    """
+    handle = register_optimizer_step_post_hook(lambda *_: task())
+    handle.hooks_dict_ref().move_to_end(handle.id, last=False)
+
+
+def fill_steps(optimizer: torch.optim.Optimizer, seconds: float, on_islands: bool = True) -> None:
+    """Makes the optimizer's own work take that long. All else comes on top of it."""
+    began: list[float] = []
+    optimizer.register_step_pre_hook(lambda *_: began.append(time.monotonic()))
+    if on_islands:
+        before_rounds(lambda: sleep_until(began.pop() + seconds))
+    else:
+        optimizer.register_step_post_hook(lambda *_: sleep_until(began.pop() + seconds))
 
 
 def median_seconds(work: Callable[[], Any], repeats: int) -> float:

@@ -104,8 +104,7 @@ def _train(
     if on_islands:
         zeroband_ext.sync()
     began = time.monotonic()
-    # It runs before zeroband's hook, so a round's cost is not hidden in the sleep.
-    optimizer.register_step_post_hook(lambda *_: time.sleep(max(0, due - time.monotonic())))
+    harness.before_rounds(lambda: harness.sleep_until(due))
     for step in range(run.steps):
         due = time.monotonic() + step_seconds
         task.loss(model, batch(training, step).long()).backward()

@@ -27,7 +27,7 @@ from benchmarks.harness import Row
 STEP_SECONDS = 0.1
 SECONDS_TO_LAUNCH = 6
 WARM_SECONDS = 40
-REPEATS = 5
+REPEATS = 1
 PORT = 29800
 FIRST_HOST = wan.address_of(1)
 PAUSE_EVERY = 100
@@ -99,27 +99,21 @@ def _name(index: int) -> str:
     return f"island{index}"
 
 
-def _model(seconds: float) -> tuple[nn.Sequential, torch.optim.Optimizer]:
+def _model(seconds: float, on_islands: bool = True) -> tuple[nn.Sequential, torch.optim.Optimizer]:
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(1000, 1000) for _ in range(25)))
     torch.seed()
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
-    began: list[float] = []
-    optimizer.register_step_pre_hook(lambda *_: began.append(time.monotonic()))
-    optimizer.register_step_post_hook(lambda *_: _sleep_until(began.pop() + seconds))
+    harness.fill_steps(optimizer, seconds, on_islands)
     return model, optimizer
-
-
-def _sleep_until(moment: float) -> None:
-    time.sleep(max(0, moment - time.monotonic()))
 
 
 def _train(
     optimizer: torch.optim.Optimizer, trace: Trace, goes_on: Callable[[], bool], pause: float = 0
 ) -> Trace:
-    _sleep_until(trace.began)
+    harness.sleep_until(trace.began)
     while goes_on():
         optimizer.step()
         trace.steps.append(trace.now())
@@ -146,7 +140,7 @@ def _torchft(index: int, case: Case, began: float, settings: dict[str, Any]) -> 
 
     host, patience = wan.address_of(index + 1), timedelta(minutes=2)
     fragments, overlap, period = settings["fragments"], settings["overlap"], 30
-    model, optimizer = _model(STEP_SECONDS)
+    model, optimizer = _model(STEP_SECONDS, on_islands=False)
     trace, periods = Trace(began), 7
     parts: list[nn.Module] = [model[first::fragments] for first in range(fragments)]
     outer: list[Any] = [torch.optim.SGD(p.parameters(), 0.7, 0.8, nesterov=True) for p in parts]
@@ -191,7 +185,7 @@ def _run(system: Callable[..., Trace], case: Case, **settings: Any) -> list[Trac
                 internet.link(number, megabits, round_trip=0.1)
 
         def fall() -> None:
-            _sleep_until(began + WARM_SECONDS)
+            harness.sleep_until(began + WARM_SECONDS)
             link(SLOW_MEGABITS)
             time.sleep(SLOW_SECONDS)
             link(case.megabits)
