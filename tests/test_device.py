@@ -1,15 +1,17 @@
 """Rounds of a model on an accelerator: always on the stand-in, and on CUDA where there is one."""
 
+import os
 import signal
 import time
 from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import zeroband_ext
 from tests.support import checkpointing, devices, layouts, linear, reference, toy
-from tests.support.cluster import together
+from tests.support.cluster import command, finish, together
 from tests.support.devices import CPU, CUDA, PERIOD, STAND_IN
 from tests.support.script import Script
 from zeroband_ext._session import process_state
@@ -315,3 +317,20 @@ def test_a_handlers_sync_cannot_land_a_round_whose_upload_is_beginning(runs):
     for island, own in zip(islands, together(islands, story), strict=True):
         expected.assert_weights_are(island.name, own, "fp32")
         assert "sync() does nothing in a signal handler" in island.warnings[0]
+
+
+@pytest.mark.parametrize("mode", ["diloco", "ddp"])
+@pytest.mark.parametrize("kind", devices.ACCELERATORS)
+def test_an_export_reads_frozen_and_trained_weights_from_the_device(runs, tmp_path, kind, mode):
+    def train(script):
+        script.build()
+        script.model.head.requires_grad_(False)
+        for _ in range(devices.PERIOD):
+            script.step()
+        return os.environ["ZEROBAND_COORDINATOR"]
+
+    islands = runs.start(kind, mode=mode)
+    address = together(islands, train)[0]
+    status, output = finish(command("export", address, "--out", tmp_path / "model"))
+    assert status == 0 and "WARNING" not in output, output
+    toy.assert_identical(load_file(tmp_path / "model"), islands[0].do(Script.weights))

@@ -226,3 +226,17 @@ def test_a_dpu_round_that_starts_before_the_last_mean_has_left_is_caught(runs):
     a, _ = runs.start(STAND_IN, names="a", min_islands=1, mode="dpu")
     with pytest.raises(AssertionError):
         toy.assert_close(a.do(train), reference.data_parallel(["a"] * 4, toy.sgd, delayed=True))
+
+
+def test_a_reported_tensor_is_not_waited_for_and_arrives(runs):
+    def count(script):
+        script.join()
+        with stand_in.counting() as (own, _):
+            for number in range(3):
+                zeroband_ext.report(loss=toy.upload(torch.tensor(number + 0.5), script.device) * 2)
+        torch.accelerator.synchronize()
+        script.step()
+        loss = process_state.current.session.metrics.numbers["loss"]["value"]
+        return own.synchronisations, own.blocking_copies, loss
+
+    assert together(runs.start(STAND_IN), count) == [(0, 0, 5)] * 2

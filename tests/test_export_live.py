@@ -276,3 +276,60 @@ def test_islands_that_only_dial_out_are_reached_through_a_relay(cluster, network
     sites.train(islands, layouts.fsdp2)
     site.process("user", 4).do(sites.run_command, "export", "--out", str(out))
     toy.assert_identical(load_file(out), islands[0].do(Script.weights))
+
+
+def test_a_parameter_comes_from_the_rank_that_steps_it(cluster, out):
+    def begin(script):
+        def own_half(parameters):
+            return toy.sgd(list(parameters)[script.rank :: 2])
+
+        def step(key=None):
+            script.model.zero_grad()
+            Script.step(script, key)
+            for number, each in enumerate(script.model.parameters()):
+                torch.distributed.broadcast(each.data, number % 2)
+
+        script.build(layouts.ddp, own_half)
+        script.step = step
+        script.sync()
+        script.train(5)
+
+    [island] = cluster.islands("a", 2)
+    island.do(begin)
+    reference.assert_diloco(exported(cluster, out)[0], ["a"])
+    stop = cluster.command("stop", "--out", out)
+    island.await_log("is stopping the run")
+    island.start(train_until_stopped)
+    assert finish(stop)[0] == 0
+    reference.assert_diloco(load_file(out), ["a"] * 2)
+
+
+def test_a_frozen_weight_that_has_been_rewritten_gets_a_warning(cluster, out):
+    def merge(script):
+        script.build()
+        script.model.head.requires_grad_(False)
+        script.train(4)
+        script.model.head.weight.data += 1
+
+    [island] = cluster.islands("a")
+    island.do(merge)
+    assert "WARNING: the script has rewritten head.weight" in exported(cluster, out)[1]
+    shared = island.do(Script.train, 2)
+    weights, output = exported(cluster, out)
+    assert "WARNING" not in output
+    toy.assert_identical(weights, shared)
+
+
+@pytest.mark.waiting
+def test_an_island_that_is_catching_up_gives_no_old_model(cluster, out):
+    cluster.settings |= {"codec": None, "sync_every": None, "heartbeat_timeout": 2}
+    a, b = islands = cluster.islands("ab")
+    together(islands, Script.join)
+    together(islands, Script.train, 30)
+    b.do(Script.train, 30)  # The round goes on without a.
+    shared, _ = exported(cluster, out)
+    a.start(Script.train, 30)  # It fetches the state, and then waits for b's next round.
+    eventually(lambda: survey(cluster)["islands"][0]["waiting_for"], "a to have the state")
+    weights, output = exported(cluster, out)
+    assert "round 2" in output and "from b" in output
+    toy.assert_identical(weights, shared)

@@ -199,3 +199,16 @@ def test_a_whole_restart_has_its_own_settings_and_says_so(cluster, tmp_path, lau
     train_together(islands, 7)
     [warning] = islands[0].warnings
     assert "had been changed by `zeroband set`" in warning
+
+
+@pytest.mark.parametrize("total", [None, 8], ids=["sync", "the end"])
+def test_new_fragments_that_meet_a_sync_or_the_end_leave_no_step_out(cluster, total):
+    islands = started(cluster, sync_every=6, total_steps=total)
+    succeeds(cluster, "set", "FRAGMENTS=3")
+    together(islands, Script.train, 8)
+    together(islands, Script.sync)
+    expected = reference.DiLoCo(toy.model(), "ab")
+    expected.train(["ab"], period=6)
+    expected.train(["ab"], period=2, first_step=6)
+    for weights in together(islands, Script.weights):
+        expected.assert_anchor_is(weights)

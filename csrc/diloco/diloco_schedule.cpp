@@ -256,6 +256,16 @@ void DiLoCoSchedule::abandon() {
   sync_rounds_ = 0;
 }
 
+// A sync() or the end that is under way needs a round for each of the new fragments.
+void DiLoCoSchedule::use_fragments_of(const Policy& policy) {
+  const bool changes = policy.fragments != policy_.fragments;
+  Schedule::use_fragments_of(policy);
+  if (!changes || policy_.tuned) return;
+  for (uint32_t* rounds : {&sync_rounds_, &closing_, &version_.stop_rounds}) {
+    if (*rounds > 0) *rounds = policy_.fragments;
+  }
+}
+
 void DiLoCoSchedule::restart_count(uint64_t steps, bool at_end) {
   counts_.steps -= std::min(counts_.steps, steps);
   counts_.round_at = version_.step = stale_until_ = 0;

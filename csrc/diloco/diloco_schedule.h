@@ -49,6 +49,7 @@ class DiLoCoSchedule final : public Schedule {
   Effect on_join(const Outcome& outcome, bool adopted, bool keeps_steps) override;
   bool take_end() override;
   void abandon() override;
+  void use_fragments_of(const Policy& policy) override;
 
   // The first `steps` were a trial, such as a search for the learning rate, and do not count.
   // `at_end`: those that are left still reach the total.

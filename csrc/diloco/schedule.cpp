@@ -192,7 +192,6 @@ void Schedule::use_fragments_of(const Policy& policy) {
     version_.tuning.outdated = true;
   } else {
     version_.plan = plan_for(policy_, version_.round);
-    if (version_.stop_rounds > 0) version_.stop_rounds = policy_.fragments;
   }
 }
 

@@ -134,7 +134,7 @@ class Schedule {
   // The run's amendment asks for other fragments than the model has, which takes a revision.
   [[nodiscard]] bool wants_other_fragments() const;
   // The model is about to be cut as this policy says.
-  void use_fragments_of(const Policy& policy);
+  virtual void use_fragments_of(const Policy& policy);
   // The weights are the anchor again, so no step lies behind any fragment.
   void forget_steps();
 

@@ -125,12 +125,13 @@ std::string flaw_in(const Policy& policy, const Offer& offer) {
       policy.tuned != own.tuned) {
     return "the new settings are malformed";
   }
-  if (policy.fragments == own.fragments) return "";
-  // With a fragment for each tensor both ways, islands could not tell the two cuts apart.
   const size_t tensors = offer.model.parameters.size();
   const bool leaves_one_empty =
       policy.fragments > tensors && (!own.tuned || policy.given.fragments);
-  if (leaves_one_empty || std::min(policy.fragments, own.fragments) >= tensors) {
+  // With a fragment for each tensor both ways, islands could not tell the two cuts apart.
+  const bool looks_the_same =
+      policy.fragments != own.fragments && std::min(policy.fragments, own.fragments) >= tensors;
+  if (leaves_one_empty || looks_the_same) {
     return "ZEROBAND_FRAGMENTS cannot change in that way: only " + std::to_string(tensors) +
            " parameters are trained";
   }

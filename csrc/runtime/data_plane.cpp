@@ -89,7 +89,10 @@ void DataPlane::on_directive(Directive directive) {
                    rounds_.fetch(order);
                    report_download();
                  },
-                 [&](const Adopt& order) { rounds_.adopt(order.state); },
+                 [&](const Adopt& order) {
+                   rounds_.adopt(order.state);
+                   status_.post([](Status& status) { status.adoptions += 1; });
+                 },
                  [&](const Finish& order) { finish(order); },
                  [&](const Halt& order) { halt(order.reason); },
                  [&](Event& event) { status_.log(std::move(event)); },

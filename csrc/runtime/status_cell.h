@@ -19,12 +19,13 @@ struct Status {
   double bytes_per_second = 0;
   uint64_t operations = 0;  // Begun so far.
   bool busy = false;
-  double fraction = 0;    // Of the transfer in progress.
-  Checksum checksum;      // The latest that all of the island's ranks have added to.
-  uint64_t sigterms = 0;  // That this process has been sent.
+  double fraction = 0;     // Of the transfer in progress.
+  Checksum checksum;       // The latest that all of the island's ranks have added to.
+  uint64_t sigterms = 0;   // That this process has been sent.
+  uint64_t adoptions = 0;  // Of the run's state.
 };
 ZEROBAND_RECORD(Status, views, waiting, waiting_within_island, failure, bytes_sent,
-                bytes_per_second, operations, busy, fraction, checksum, sigterms)
+                bytes_per_second, operations, busy, fraction, checksum, sigterms, adoptions)
 
 class StatusCell {
  public:

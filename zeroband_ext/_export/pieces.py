@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from zeroband_ext._config.log import first_of
 from zeroband_ext._export.tensors import name_of
 from zeroband_ext._export.wire import ExportError, Json
 from zeroband_ext._model import models, state_names
@@ -27,7 +28,7 @@ from zeroband_ext._model.local_parameters import (
 )
 from zeroband_ext._stacks import deepspeed
 from zeroband_ext._torch import private
-from zeroband_ext._training import staging
+from zeroband_ext._training import layout, staging
 from zeroband_ext._training.layout import PAIRED_SUFFIX
 from zeroband_ext._training.structure import BARE_MARK, Root
 from zeroband_ext._training.trainer import Trainer
@@ -196,18 +197,38 @@ class Inventory:
             dtype = _dtype_of(slot.local_parameter)
             yield from self._piece(slot.shard, dtype, own if self._is_still else shared)
 
-    def _is_frozen(self, parameter: Tensor) -> bool:
+    def _is_frozen(self, own: LocalParameter) -> bool:
+        trainer, parameter = self._trainer, own.parameter
+        if parameter in trainer.changes.bases or parameter in trainer.local_parameters:
+            return False
+        coverage = trainer.coverage
+        moves = coverage.follows(parameter) or coverage.has_been_rewritten(parameter)
+        return not (moves or coverage.has_moved(own))
+
+    def _unshared(self, roots: Sequence[Root]) -> list[LocalParameter]:
+        """Another rank may share a parameter that this one also holds, and only receives."""
+        shared = layout.shapes_in(self._trainer.model).keys()
+        held = (each for root in roots for each in root.local_parameters.values())
+        return [each for each in held if shared.isdisjoint(each.names)]
+
+    def _warn_of_rewrites(self, unshared: Sequence[LocalParameter]) -> None:
         trainer = self._trainer
-        moves = parameter in trainer.changes.bases or parameter in trainer.local_parameters
-        return not (moves or trainer.coverage.has_been_rewritten(parameter))
+        known = (each for each in unshared if each.parameter not in trainer.changes.bases)
+        others = (each for each in known if not trainer.coverage.follows(each.parameter))
+        if moved := [each.name for each in others if trainer.coverage.has_moved(each)]:
+            self.notes.append(
+                f"the script has rewritten {first_of(moved)} since the last round, as when it "
+                "merges an adapter. The file has that change, but the trained weights from before "
+                "it; export again after the next round"
+            )
 
     def _frozen(self, roots: Sequence[Root]) -> Iterator[Piece]:
-        trainer = self._trainer
-        for parameter, own in (each for root in roots for each in root.local_parameters.items()):
-            shards, read = _shards_of(own)
-            if parameter in trainer.local_parameters and shards:
-                continue
-            is_frozen = functools.partial(self._is_frozen, parameter)
+        trainer, unshared = self._trainer, self._unshared(roots)
+        if self._is_still is None:
+            self._warn_of_rewrites(unshared)
+        for own in unshared:
+            parameter, (shards, read) = own.parameter, _shards_of(own)
+            is_frozen = functools.partial(self._is_frozen, own)
             # One that has just begun to train is not in the rounds yet, but its start is kept.
             if (base := trainer.changes.bases.get(parameter)) is not None and not self._is_still:
                 read = base.detach if base.shape == read().shape else read

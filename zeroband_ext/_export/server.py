@@ -115,6 +115,8 @@ class ExportServer:
                 raise ExportError("its script is stuck within a step")
             if self._process.trainer is not trainer or not inventory.is_current:
                 raise ExportError(CHANGED)
+            if session.is_behind():
+                raise ExportError("it has fallen behind the run, and is catching up")
             version = trainer.schedule.version
             _wait_for_devices(trainer)
             copies = [None if piece.is_steady else _on_host(piece, copy=True) for piece in pieces]

@@ -93,6 +93,7 @@ class Session:
         self.waits_for_link = False  # The training thread does.
         self.standing_still_for = 0  # The id of a `zeroband stop`.
         self.stopped = False
+        self._adoptions = 0  # Of the run's state by the core, which the script has been given.
         self._sigterms, self._sigterm_at = 0, -math.inf
         self._process = os.getpid()
         self._seen: set[str] = set()
@@ -320,6 +321,14 @@ class Session:
     def on_poll(self, task: Callable[[], None]) -> None:
         """Has the reporter's thread run it a few times a second."""
         self._reporter.on_poll = task
+
+    def note_adoption(self) -> None:
+        self._adoptions = self.status()["adoptions"]
+
+    def is_behind(self) -> bool:
+        """The run has another state than the script, though the core may have fetched it."""
+        own = (each for each in self.islands() if each["id"] == self.id)
+        return not all(map(_holds_state, own)) or self.status()["adoptions"] != self._adoptions
 
     def latest_order(self, kind: str) -> Json | None:
         return next((each for each in self.view()["orders"] if each["kind"] == kind), None)

@@ -164,8 +164,16 @@ class Coverage:
                 self._rewritten.add(parameter)
         return found
 
+    def follows(self, parameter: Tensor) -> bool:
+        return parameter in self._followers
+
     def has_been_rewritten(self, parameter: Tensor) -> bool:
         return parameter in self._rewritten
+
+    def has_moved(self, frozen: LocalParameter) -> bool:
+        """Since the last look."""
+        before = self._samples.get(frozen.parameter)
+        return before is not None and not samples.take([stored(frozen)])[0].equal(before)
 
     def rewritten_again(self) -> list[LocalParameter]:
         """Of the frozen weights that rounds average, those that have moved since the last look."""

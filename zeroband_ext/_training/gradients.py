@@ -190,11 +190,14 @@ class GradientTrainer(Trainer):
             if ending.at_last_step():
                 self.land()
             self._learn_of_end()
+        self.leave_step()
+        self._heed_stop()
+        ending.stop_the_stack()
+
+    def leave_step(self) -> None:
         if self._stepping:
             self._stepping = False
             self.session.gate.end_change()
-        self._heed_stop()
-        ending.stop_the_stack()
 
     def before_optimizer(self) -> None:
         """The weights are the run's state here, and there is no anchor to go back to at the end."""

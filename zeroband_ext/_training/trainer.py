@@ -93,6 +93,9 @@ class Trainer(TrainingState):
         """The `out` of such an operation, to which the core writes what the script needs."""
         return []
 
+    def leave_step(self) -> None:
+        """The script has ended an iteration, or has gone on to another model within one."""
+
     def start_again(self, load: Load, agreed: bool) -> Bases | None:
         """Acts on weights that the script has loaded. Returns them if they are the new anchor."""
         return None
@@ -303,6 +306,8 @@ class Trainer(TrainingState):
                 yield
             finally:
                 self.checksums.follow(self._mode, self.schedule.version.id, steps.seals)
+                if work.adopted() is not None:
+                    self.session.note_adoption()
                 if self.schedule.amendment != self._amendment:
                     self._follow_amendment()
 

@@ -7,6 +7,7 @@ import re
 import time
 from pathlib import Path
 
+from zeroband_ext._config.log import first_of
 from zeroband_ext._export.model_file import Destination
 from zeroband_ext.cli import export, orders, progress
 from zeroband_ext.cli.survey import Json, Surveyor
@@ -32,14 +33,22 @@ def _hold_last_round(surveyor: Surveyor, order: Json) -> Json:
 
 def _complete(surveyor: Surveyor, order: Json) -> None:
     """The islands leave as soon as they hear of it, and the coordinator may go with them."""
-    raw = orders.request(surveyor, order={**order, "standing": "completed"})
+    completed = {**order, "standing": "completed"}
+    raw = orders.request(surveyor, order=completed)
+    deadline = time.monotonic() + orders.TIMEOUTS_PER_SEARCH * surveyor.settings.heartbeat_timeout
+    while raw["islands"] and not raw["refusal"] and time.monotonic() < deadline:
+        time.sleep(orders.POLL_SECONDS)
+        try:
+            raw = surveyor.request(order=completed)  # A new coordinator may not have it.
+        except ConnectionError:
+            return
     if raw["refusal"]:
         raise RuntimeError(f"the model has been written, but {raw['refusal']}")
-    deadline = time.monotonic() + surveyor.settings.heartbeat_timeout
-    with contextlib.suppress(ConnectionError):
-        while raw["islands"] and time.monotonic() < deadline:
-            time.sleep(orders.POLL_SECONDS)
-            raw = surveyor.request()
+    # Any other island has been started since.
+    if names := [
+        each["view"]["name"] for each in raw["islands"] if each["view"]["role"] == "active"
+    ]:
+        raise RuntimeError(f"the model has been written, but {first_of(names)} did not stop")
 
 
 def main(arguments: argparse.Namespace) -> int:

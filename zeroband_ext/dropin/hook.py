@@ -133,6 +133,7 @@ class Hook(abc.ABC, Generic[T]):
 
     def _leave(self, trainer: T) -> None:
         """A model that still has its optimizer may go on later, so its state is kept."""
+        trainer.leave_step()
         trainer.land()
         if trainer.settings.tuned:
             trainer.session.wait_for_late_islands()
