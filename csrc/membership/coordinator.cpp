@@ -43,7 +43,10 @@ void Coordinator::on_report(Time now, ConnectionId connection, Report report) {
   island->note_times(now, report);
   if (report.metrics.bytes_per_second != before.metrics.bytes_per_second) speeds_changed_ = true;
   island->progress.observe(now, before.metrics, report.metrics);
-  history_.add(now, island->name(), before.metrics.numbers, report.metrics.numbers);
+  // A joiner's first step is taken on its own weights, whose loss would dwarf the run's.
+  if (report.metrics.steps > 1 || roster_.state.step == 0) {
+    history_.add(now, island->name(), before.metrics.numbers, report.metrics.numbers);
+  }
   island->set_report(std::move(report));
   if (calls_for_decision(*island, std::move(before))) reconcile(now);
 }

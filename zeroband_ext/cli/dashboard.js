@@ -161,12 +161,10 @@ function membership(islands) {
   }));
 }
 
-function show({ survey, error, summary, routes }) {
+function show({ survey, error, summary, settings, waits, routes }) {
   fill("title", [`Run ${survey.run}: round ${survey.round}, step ${survey.global_step}`]);
-  const settings = Object.entries(survey.settings).map(([k, v]) => `${k.replace("ZEROBAND_", "")}=${v}`);
-  fill("settings", [[`coordinated by ${survey.coordinator || "zeroband coordinator"}`, ...settings].join(" · ")]);
-  const waits = [{ ...survey, name: "The run" }, ...survey.islands].filter((each) => each.waiting_for);
-  const alerts = error ? [error] : waits.map((each) => `${each.name} waits for ${each.waiting_for}`);
+  fill("settings", [`coordinated by ${survey.coordinator || "zeroband coordinator"} · ${settings}`]);
+  const alerts = error ? [error] : waits;
   fill("alerts", alerts.map((text) => html("p", text)));
   fill("summary", Object.entries(summary).map(([heading, line]) => html("tr", html("th", heading), html("td", line))));
   fill("routes", routes.slice(0, SHOWN_ROUTES).map((line) => row(line)));

@@ -69,6 +69,8 @@ class History:
         used = (route for route in survey["routes"] if route["kind"] != "unused")
         words = {
             "summary": summary.lines(survey),
+            "settings": summary.settings_text(survey),
+            "waits": summary.waits(survey),
             "routes": [*map(routes.describe_with_speed, used)],
         }
         return {"survey": survey, "error": error, "samples": samples, **words}

@@ -116,24 +116,18 @@ def render(survey: Json, bars: str = BARS) -> RenderableType:
         table.add_column(heading, justify="right")
     for island in survey["islands"]:
         table.add_row(*_row(island))
-    settings = (f"{k.removeprefix('ZEROBAND_')}={v}" for k, v in survey["settings"].items())
-    waits = [{"name": "the run", **survey}, *survey["islands"]]
     return Group(
         _text(
             f"run {survey['run']}: round {survey['round']}, step {survey['global_step']}, "
             f"coordinated by {survey['coordinator'] or 'zeroband coordinator'}",
             "bold",
         ),
-        _text(" ".join(settings), "dim"),
+        _text(summary.settings_text(survey), "dim"),
         headlines,
         table,
         *(each for numbers in _numbers(survey, bars) for each in (numbers, "")),
         *_routes(survey),
-        *(
-            _text(f"{w['name']} waits for {w['waiting_for']}", "yellow")
-            for w in waits
-            if w["waiting_for"]
-        ),
+        *(_text(line, "yellow") for line in summary.waits(survey)),
         *(
             _text(f"{e['seconds_ago']:6.0f} s ago  {e['text']}")
             for e in survey["events"][-SHOWN_EVENTS:]
