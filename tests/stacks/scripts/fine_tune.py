@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
@@ -31,6 +32,7 @@ if __name__ == "__main__":
     rows = [{"input_ids": each, "labels": each} for each in windows()[HELD_OUT:]]
     model = AutoModelForCausalLM.from_pretrained(MODEL)
     trainer = Trainer(model, settings, train_dataset=rows)
+    os.makedirs("out", exist_ok=True)
     try:
         trainer.train(get_last_checkpoint("out"))
     finally:
