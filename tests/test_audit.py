@@ -285,6 +285,27 @@ def test_shared_buffers_start_equal_and_are_averaged_with_no_momentum(cluster, s
     assert not any(island.warnings for island in islands)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_shared_buffers_that_have_no_mean_are_one_islands(cluster, ranks):
+    def train(script):
+        model = linear.Model()
+        sign = (-1) ** (ord(script.name) + script.rank)
+        for name in ("u", "weight_mask", "count"):
+            model.register_buffer(name, torch.zeros(2))
+        optimizer = toy.sgd(model.parameters())
+        for step in range(6):
+            model.u.copy_(sign * torch.tensor([0.6, 0.8]).roll(step // 3))
+            model.weight_mask.copy_(torch.tensor([sign > 0, sign < 0]).roll(step // 3))
+            model.count.fill_(ord(script.name) + step)
+            linear.train(model, optimizer, script.name, range(step, step + 1))
+        return dict(model.named_buffers())
+
+    a, b = together(cluster.islands("ab", ranks, buffers="shared"), train)
+    toy.assert_identical(a, b)
+    toy.assert_identical(a["u"].abs(), torch.tensor([0.8, 0.6]))
+    assert sorted(a["weight_mask"].tolist()) == [0, 1] and a["count"].tolist() == [102.5] * 2
+
+
 def test_a_joiner_of_another_shape_gets_the_shared_buffers(cluster):
     def build(script, layout, seed):
         def with_norm(model):

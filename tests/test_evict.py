@@ -60,7 +60,7 @@ def test_the_name_stays_out_under_a_new_coordinator_until_undo(cluster, run):
 def test_an_evicted_host_that_restarts_brings_no_state_in(cluster, run):
     a, b, c = run
     address = address_of(cluster, "b")
-    succeeds(cluster, "evict", "a")
+    assert f"the address {address}" in succeeds(cluster, "evict", "a")
     a.kill()
 
     def train_alone(script):

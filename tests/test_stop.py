@@ -44,6 +44,7 @@ def test_the_file_is_every_islands_weights(cluster, tmp_path, kind):
     islands, pending = training(cluster, "ab", 2, layouts.fsdp2, **RUNS[kind])
     assert "the run has stopped" in succeeds(cluster, "stop", "--out", tmp_path / "model")
     assert_stopped_with(tmp_path / "model", islands, pending)
+    together(islands, lambda _: zeroband_ext.sync())  # As in a `finally` block.
     together(islands, Script.leave)
     for island in islands:
         assert "has stopped the run" in island.log and not island.warnings
@@ -64,6 +65,24 @@ def test_the_last_round_has_every_step(cluster, tmp_path, monkeypatch):
     expected.round({"a": 2, "b": 2})
     expected.assert_anchor_is(load_file(tmp_path / "default-model-2.safetensors"))
     assert (tmp_path / "default-model.safetensors").read_text() == "an earlier run's"
+
+
+def test_a_run_that_ends_meanwhile_is_exported(cluster, tmp_path):
+    def finish_and_leave(script):
+        for step in range(3):
+            script.step(step)
+        weights = script.weights()
+        script.leave()
+        return weights
+
+    islands = cluster.islands("ab", total_steps=3)
+    together(islands, Script.join)
+    stop = cluster.command("stop", "--out", tmp_path / "model")
+    eventually(lambda: events(cluster, "stop"), "the order")
+    weights = together(islands, finish_and_leave)
+    status, output = finish(stop)
+    assert status == 0 and "has reached its own end" in output, output
+    toy.assert_identical(load_file(tmp_path / "model"), *weights)
 
 
 def test_bad_input_stops_nothing(cluster, tmp_path):

@@ -85,6 +85,8 @@ def global_group(codec: str | None = None) -> dist.ProcessGroup:
     process = _current_process("global_group()")
     if process is None:
         return private.default_group()
+    if process.session.stopped:
+        raise RuntimeError("`zeroband stop` has ended the run, so there is no global group")
     schedule = process.trainer.schedule if process.trainer else None
     drifted = schedule and schedule.own_pace and schedule.unshared_steps
     if drifted and not process.session.makes_calls:
@@ -103,7 +105,7 @@ def sync() -> None:
     Before the first optimizer step it joins the run, which has the same effect.
     """
     process = _current_process("sync()")
-    if process is None:
+    if process is None or process.session.stopped:  # A stop has left the weights equal.
         return
     joined_now = process.start is not None and process.start()
     if (trainer := process.trainer) is not None:

@@ -145,7 +145,8 @@ def _read_torch_save(file: Path) -> Found:
         is_zip = opened.read(len(ZIP_MAGIC)) == ZIP_MAGIC
     if not is_zip:
         raise ValueError(
-            f"{file} is damaged, or is no checkpoint: it does not begin as those of torch.save do"
+            f"{file} is damaged, or is no checkpoint: it does not begin as those of torch.save do. "
+            "One in the format from before torch 1.6 must be loaded and saved again"
         )
     with damage_in(file), warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -374,6 +374,15 @@ class Session:
             needing = _lacking_state if final else _fetching_from_last_holder
             what = "the final model" if final else "the run's state"
             self._stay_while(needing, self.settings.round_timeout, what)
+            if final:
+                self._stay_for_stop()
+
+    def _stay_for_stop(self) -> None:
+        """A `zeroband stop` that the run's own end has overtaken still wants the model."""
+        while (order := self.latest_order("stop")) and order["standing"] == "in_force":
+            if self.terminating or self._status["failure"]["text"]:
+                return
+            time.sleep(SIGNAL_PERIOD_SECONDS)
 
     def wait_for_late_islands(self) -> None:
         """Before a state is given up that an island which rounds have gone on without needs."""

@@ -9,7 +9,7 @@ when the next round lands, and keep what has changed in them since they were sen
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -36,6 +36,9 @@ from zeroband_ext._training.structure import Structure
 VALUES_PER_CALL = 1 << 24
 DIGESTED_AT_ONCE = 1 << 20
 NAMED_BUFFERS = 6
+UNIT_TOLERANCE = 1e-5
+# A weight that counts only where no other is given.
+NEGLIGIBLE = 2.0**-200
 
 Shapes = dict[str, list[int]]
 
@@ -46,6 +49,19 @@ def _is_plain(local_parameter: LocalParameter) -> bool:
     return has_memory(local := local_parameter.own()) and not (
         local.is_complex() or local.is_quantized
     )
+
+
+def _has_no_mean(name: str, values: Tensor) -> bool:
+    """A pruning mask, or a unit vector as of spectral norm, whose sign is arbitrary.
+
+    Islands need not agree on the answer: all take the same sum.
+    """
+    if not values.is_floating_point() or values.numel() < 2:
+        return False
+    if name.endswith("_mask") and bool(((values == 0) | (values == 1)).all()):
+        return True
+    tolerance = max(UNIT_TOLERANCE, torch.finfo(values.dtype).eps)
+    return values.squeeze().dim() == 1 and abs(float(values.float().norm()) - 1) < tolerance
 
 
 def _digest(local: Tensor) -> int:
@@ -216,13 +232,15 @@ class Averages:
         backed = self._structure.masters.backed
         parameters = [*(h for h in frozen if h.parameter not in backed), *self._trained.values()]
         own: dict[str, list[tuple[LocalParameter, Shard]]] = defaultdict(list)
-        for local_parameter in (*parameters, *self._buffers().values(), *self.slow_copies()):
+        buffers = self._buffers().values()
+        picked = {each for each in buffers if _has_no_mean(each.name, each.own())}
+        for local_parameter in (*parameters, *buffers, *self.slow_copies()):
             for shard in local_parameter.shards:
                 key = shard.name + self._suffix
                 if shapes.get(key) == list(shard.shape) and _is_plain(local_parameter):
                     own[key].append((local_parameter, shard))
         for batch in _batches(shapes):
-            self._exchange(batch, own, (weight, float(gives_whole)), takes_whole, later)
+            self._exchange(batch, own, picked, (weight, float(gives_whole)), takes_whole, later)
         if self.shares_buffers and not later:
             self._changed_buffers()
         written = {local_parameter for pairs in own.values() for local_parameter, _ in pairs}
@@ -232,10 +250,12 @@ class Averages:
         self,
         batch: Shapes,
         own: Mapping[str, list[tuple[LocalParameter, Shard]]],
+        picked: Collection[LocalParameter],
         weights: tuple[float, float],
         takes_whole: bool,
         later: bool,
     ) -> None:
+        """Of the `picked` buffers, all take the values of one rank."""
         sizes = [math.prod(shape) for shape in batch.values()]
         memory = _core.Buffer(8 * (sum(sizes) + len(sizes)))
         *sums, totals = (
@@ -248,6 +268,8 @@ class Averages:
         ]
         for local_parameter, shard, values, total in parts:
             weight = weights[0 if local_parameter.own().is_floating_point() else 1]
+            if local_parameter in picked:
+                weight = weights[1] * (NEGLIGIBLE if self._session.ranks.rank else 1)
             # An island counts once, whether its ranks hold replicas or shards.
             share = (
                 sum(each.count for each in local_parameter.shards)
@@ -260,7 +282,7 @@ class Averages:
                 values += weight * local.view(shard.size)
                 total += weight * shard.count / math.prod(shard.shape)
         sent = [
-            staging.values_of(each.own(), shard).clone() if later else None
+            staging.values_of(each.own(), shard).clone() if later and each not in picked else None
             for each, shard, *_ in parts
         ]
         purpose, has_begun = (

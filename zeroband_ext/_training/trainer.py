@@ -391,7 +391,7 @@ class Trainer(TrainingState):
         if self.joined:
             self.buffers.join()
             self.round_logger.summary(self.steps_in_all, self.ending.finished)
-        if self.session.stopped:
+        if self.session.stopped or self.session.status()["failure"]["cause"] == "evicted":
             return
         if self.ending.total > self.steps_in_all and not self.ending.finished:
             self._attendance.review_early_stop(self.schedule.steps, self.ending.total)

@@ -3,6 +3,7 @@
 import argparse
 
 from zeroband_ext._config import values
+from zeroband_ext._config.log import printable
 from zeroband_ext.cli import orders
 from zeroband_ext.cli.survey import Json, Surveyor
 
@@ -15,7 +16,7 @@ def main(arguments: argparse.Namespace) -> int:
     if not name:
         raise ValueError("NAME is empty; `zeroband status` lists the islands")
     surveyor = Surveyor(arguments.address)
-    surveyor.request()  # A wrong address or token is named at once.
+    before = surveyor.request()  # A wrong address or token is named at once.
     standing = "withdrawn" if arguments.undo else "in_force"
     order = orders.new_order("evict", island=name, standing=standing)
     orders.give(surveyor, order)
@@ -28,4 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     raw = orders.wait_for(surveyor, f"{name} to leave", is_gone, order)
     print(f"{name} is out of the run from round {raw['state']['round'] + 1}, until --undo")
+    reachable = [each["view"]["addresses"][0] for each in raw["islands"] if each["view"]["accepts"]]
+    if reachable and before["coordinator"] == name:
+        print(printable(f"it was the coordinator; give later commands the address {reachable[0]}"))
     return 0
