@@ -90,6 +90,7 @@ def test_bad_input_stops_nothing(cluster, tmp_path):
     assert "there is no folder" in fails(cluster, "stop", "--out", tmp_path / "none/model")
     assert "is a folder" in fails(cluster, "stop", "--out", tmp_path)
     assert "token" in fails(cluster, "stop", "--out", tmp_path / "model", token="another")
+    assert "ADDRESS is 'out/model'" in fails(cluster, "stop", "out/model")
     assert not events(cluster, "stop")
 
 

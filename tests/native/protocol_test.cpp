@@ -141,7 +141,8 @@ std::string respelt(const std::string& line) {
 void readers_are_tolerant() {
   BOOST_TEST(!parse<Message>(R"({"relay_offer": {"port": 1}})"));
   const auto view = std::get<View>(
-      parse<Message>(R"({"view": {"new": [{}], "events": [{"kind": "of a later release", "text": "x"}]}})")
+      parse<Message>(
+          R"({"view": {"new": [{}], "events": [{"kind": "of a later release", "text": "x"}]}})")
           .value());
   BOOST_TEST(view.events.at(0).kind == EventKind::other && view.events.at(0).text == "x");
   BOOST_TEST_THROWS(parse<Message>(R"({"view": {"serial": "one"}})"), PeerError);

@@ -302,8 +302,8 @@ void a_run_with_a_join_and_a_lost_coordinator() {
   });
   launch("b", 2, three_without_a);
   BOOST_TEST(under_way.get_future().wait_for(120s) == std::future_status::ready);
-  BOOST_TEST_EQ(request_status({{kToken, false}}, seed, "run", 60s).islands.size(), 2U);
-  BOOST_TEST_THROWS(request_status({{"another", false}}, seed, "run", 60s), PeerError);
+  BOOST_TEST_EQ(request_status({{kToken, false}}, seed, {.run = "run"}, 60s).islands.size(), 2U);
+  BOOST_TEST_THROWS(request_status({{"another", false}}, seed, {.run = "run"}, 60s), PeerError);
   launch("c", 2, three_without_a);
   for (auto& rank : ranks) rank.get();
 }

@@ -5,6 +5,7 @@ from typing import Any
 
 from zeroband_ext import _core
 from zeroband_ext._config import settings as _settings
+from zeroband_ext._config import values
 from zeroband_ext._options import Options
 from zeroband_ext._session import network
 from zeroband_ext._training.policy import describe_plan
@@ -17,6 +18,11 @@ Json = dict[str, Any]
 
 class Surveyor:
     def __init__(self, address: str | None, run: str = "") -> None:
+        if address and address.strip():
+            try:
+                values.addresses(address.strip())
+            except ValueError as error:
+                raise ValueError(f"ADDRESS is {address!r}; it accepts {error}") from None
         self.settings = _settings.resolve(Options(coordinator=address))
         if not self.settings.coordinator:
             raise ValueError("give the run's ADDRESS, or set ZEROBAND_COORDINATOR")
