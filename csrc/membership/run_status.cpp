@@ -1,7 +1,5 @@
 #include "membership/run_status.h"
 
-#include <numeric>
-
 #include "diloco/plan.h"
 #include "membership/steering.h"
 
@@ -34,7 +32,9 @@ void overrule(std::vector<Setting>& settings, const std::vector<Setting>& change
 uint64_t values_in(const Model& model) {
   uint64_t values = 0;
   for (const Parameter& each : model.parameters) {
-    values += std::accumulate(each.shape.begin(), each.shape.end(), uint64_t{1}, std::multiplies());
+    uint64_t count = 1;
+    for (const int64_t extent : each.shape) count *= static_cast<uint64_t>(extent);
+    values += count;
   }
   return values;
 }
