@@ -61,9 +61,15 @@ def test_a_failed_island_fails_the_command_and_the_other_finishes():
     assert "round 3 at step 9 with island0:" in output and len(reports(output)) == 1
 
 
-def test_an_island_that_never_joins_fails_the_command():
-    status, output = finish(command("run", "--islands", 1, JOB, "--backend", "gloo", replace=0))
-    assert status == 1 and "island0 never joined the run" in output
+def test_an_island_that_never_joins_fails_the_command(tmp_path):
+    # It must exit with status 0, so it leaves no threads of Gloo to race the interpreter's exit.
+    (script := tmp_path / "train.py").write_text(
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.destroy_process_group()\n"
+    )
+    status, output = finish(command("run", "--islands", 1, script, replace=0))
+    assert status == 1 and "island0 never joined the run" in output, output
 
 
 def test_a_restarted_island_rejoins_and_ctrl_c_leaves_nothing_behind(tmp_path):
